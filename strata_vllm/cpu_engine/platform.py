@@ -1,0 +1,52 @@
+"""vLLM's CPU platform, configured as a GPU would be and without compiled operators."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from vllm.platforms.cpu import CpuPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class TorchCpuPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled operators need a CUDA driver."""
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm.model_executor.models import registry
+
+        # vLLM inspects a new architecture in a second interpreter only to keep CUDA out of this
+        # one. That costs ten seconds of imports.
+        registry._run_in_subprocess = lambda inspect: inspect()
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return "strata_vllm.cpu_engine.attention.SdpaBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        package = "vllm.distributed.device_communicators"
+        return f"{package}.base_device_communicator.DeviceCommunicatorBase"
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
+        """Skips the CPU platform's own choice, for the block size that a GPU would get."""
+        super(CpuPlatform, cls).update_block_size_for_backend(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        """Leaves scheduling, prefix caching and the executor as they are on a GPU."""
+        # vllm.config loads the platform while it is itself being imported.
+        from vllm.config import CompilationMode
+
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "strata_vllm.cpu_engine.worker.TorchCpuWorker"
+        vllm_config.parallel_config.disable_custom_all_reduce = True
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.cudagraph_capture_sizes = []
+        vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False
