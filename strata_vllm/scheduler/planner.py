@@ -1,0 +1,332 @@
+"""Follows each request from arrival to finish, and turns each step into a plan."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Callable
+
+from strata_vllm.config import MIB, Settings
+from strata_vllm.protocol import Found, Hello, Lost, Plan, Report, Survey, new_counts
+from strata_vllm.scheduler.costs import Costs
+from strata_vllm.scheduler.index import Index, Match, Span
+from strata_vllm.scheduler.jobs import Jobs
+from strata_vllm.scheduler.loads import Loads, Offer
+from strata_vllm.scheduler.prefetch import Prefetcher
+from strata_vllm.scheduler.saves import Saves
+from strata_vllm.scheduler.shape import Engine, GpuPool, Sequence
+from strata_vllm.scheduler.tiers import Room, Tiers
+from strata_vllm.scheduler.weights import Salts
+
+_EXTENT_BYTES = 256 * MIB
+# A tier is at least this many extents, so that one eviction takes little of it.
+_EXTENTS_PER_TIER = 16
+# No request waits for another's work for longer, whatever becomes of that work.
+_MAX_WAIT_S = 60.0
+# A shorter shared prefix is computed sooner than it is waited for.
+_COHORT_MIN_TOKENS = 256
+# After this long without a step, other servers may have written what a new request needs.
+_IDLE_S = 0.5
+
+_MISS = Offer(0, layerwise=False)
+
+
+class Planner:
+    """Call `arrive`, then `lookup` and `admit`, `advance` and `finish`; `plan` and `hear` a step.
+
+    Nothing here waits: an answer that is not ready is None, and vLLM asks again.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        engine: Engine,
+        gpu: GpuPool,
+        hellos: list[Hello],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._settings, self._engine, self._gpu, self._clock = settings, engine, gpu, clock
+        self.counts = new_counts()
+        self.jobs = Jobs(ranks=len(hellos))
+        self.index = Index(engine)
+        room = _size_groups(engine, hellos)
+        self.tiers = Tiers(self.index, self.jobs, self.counts, room, engine.groups)
+        self.costs = Costs(clock)
+        self.saves = Saves(engine, gpu, self.tiers)
+        self.loads = Loads(settings, engine, gpu, self.tiers, self.costs)
+        self.prefetcher = Prefetcher(gpu, self.tiers, self.loads.in_flight)
+        self._salts = Salts(len(hellos))
+        self._live: set[Sequence] = set()
+        self._admitted: set[Sequence] = set()
+        self.prefilling: dict[Sequence, None] = {}
+        # The survey that a request waits for, and the newest one answered.
+        self._surveys: dict[Sequence, int] = {}
+        self._surveyed = 0
+        self._weights_survey = 0
+        self._weights_in_doubt = False
+        self._planned_at = clock()
+        # vLLM admits a request right after its lookup, so one offer is enough to remember.
+        self._offered: tuple[Sequence, Match, Offer] | None = None
+        self.greet(hellos)
+
+    def greet(self, hellos: list[Hello]) -> None:
+        """Takes what the workers hold on disk, at start and again on waking from sleep."""
+        self.saves.drop_held("sleep")
+        files = [news for hello in hellos for news in hello.files]
+        self._hear_files(sorted(files, key=lambda news: getattr(news, "used_at", 0)))
+
+    def arrive(self, sequence: Sequence) -> bool:
+        """Returns whether some of the prompt is stored."""
+        now = sequence.arrived_at = self._clock()
+        was_idle = not self._live and now - self._planned_at > _IDLE_S
+        self._live.add(sequence)
+        self._check_doubted_weights()
+        survey = self._weights_survey
+        if self._salts.salt(sequence.adapter) is None:
+            survey = self._survey()
+        if was_idle and self.tiers.room.disk_bytes:
+            survey = self._survey()
+        elif self._surveys:
+            survey = max(survey, next(reversed(self._surveys.values())))
+        self._identify(sequence)
+        limit = self._limit(sequence.prompt_tokens)
+        match = self._match(sequence, 0, limit)
+        # With the whole prompt at hand, news from the folder can add nothing.
+        if survey > self._surveyed and (match.tokens < limit or survey == self._weights_survey):
+            self._surveys[sequence] = survey
+        else:
+            self._visit(sequence, match)
+        return bool(match.spans) or (sequence in self._surveys and bool(self.index.by_name))
+
+    def lookup(self, sequence: Sequence, local: int, tokens: int) -> Offer | None:
+        """What can be loaded beyond the GPU's `local` tokens of `tokens`, or None for not yet."""
+        if sequence in self._surveys:
+            return None
+        self.requeue(sequence)
+        self._check_doubted_weights()
+        self._identify(sequence)
+        sequence.local_tokens = local
+        if not sequence.may_load:
+            return _MISS
+        now, limit = self._clock(), self._limit(tokens)
+        match = self._worthwhile(sequence, local, limit)
+        if self._should_wait(sequence, match, limit):
+            if sequence.waiting_since is None:
+                sequence.waiting_since = now
+            if now - sequence.waiting_since < _MAX_WAIT_S:
+                return None
+            match = self._worthwhile(sequence, local, limit, ready_only=True)
+        if match.dense_tokens > match.tokens:
+            sequence.junction_tokens = match.dense_tokens
+        if not match.spans:
+            return _MISS
+        offer = self.loads.offer(sequence, match, local, tokens, len(self._live) == 1, now)
+        self._offered = (sequence, match, offer) if offer else None
+        return offer
+
+    def admit(self, sequence: Sequence, tokens: int, external: int) -> dict[str, int]:
+        """vLLM gave the request blocks, `external` tokens of them for us to fill.
+
+        Returns those tokens by tier. A background load's request is admitted again when it runs.
+        """
+        self.loads.release(sequence)
+        if sequence in self._admitted:
+            self.loads.add_compute(tokens - sequence.computed_tokens)
+            return {}
+        self._admitted.add(sequence)
+        self.prefilling[sequence] = None
+        local = sequence.local_tokens
+        sequence.cursors, sequence.stored_at = {}, self._clock()
+        sequence.computed_tokens, sequence.waiting_since = local + external, None
+        self.counts["lookup_tokens", ""] += tokens - local
+        if sequence.joined_cohort:
+            sequence.joined_cohort = False
+            self.counts["coalesced_requests", ""] += 1
+        hits = self._start_load(sequence, external) if external else {}
+        if sequence not in self.loads.parked:
+            self.loads.add_compute(tokens - sequence.computed_tokens)
+        self.prefetcher.remove(sequence)
+        return hits
+
+    def advance(self, sequence: Sequence, computed_tokens: int, final: bool = False) -> None:
+        """Once the step being planned has run, the request has KV for that many tokens."""
+        if sequence not in self._admitted or sequence in self.loads.parked:
+            return
+        sequence.computed_tokens = computed_tokens
+        if sequence.salt is None and sequence.revisions == self._salts.revisions:
+            self._identify(sequence)  # its adapter was loaded by its first step
+        self.saves.consider(sequence, self._clock(), final, crowded=len(self._live) > 1)
+        if computed_tokens >= sequence.prompt_tokens:
+            self.prefilling.pop(sequence, None)
+
+    def requeue(self, sequence: Sequence) -> None:
+        """The request lost its blocks, to preemption or to a failed load."""
+        self.loads.release(sequence)
+        self._admitted.discard(sequence)
+        self.prefilling.pop(sequence, None)
+
+    def finish(self, sequence: Sequence, computed_tokens: int) -> None:
+        self.advance(sequence, computed_tokens, final=True)
+        self.requeue(sequence)
+        self.prefetcher.remove(sequence)
+        self._surveys.pop(sequence, None)
+        self._live.discard(sequence)
+        self._offered = None
+
+    def plan(self) -> Plan:
+        now = self._planned_at = self._clock()
+        self.saves.release(next(iter(self.loads.unverified), None))
+        self.prefetcher.pump(now)
+        self.tiers.tick(now)
+        self.loads.end_step()
+        return self.jobs.take_plan()
+
+    def hear(self, report: Report) -> None:
+        self.costs.observe(report)
+        for key, value in report.counts.items():
+            self.counts[key] += value
+        if sum(self._salts.hear(weights) for weights in report.weights):
+            self._gpu.forget_all()
+            self.saves.drop_held("new_weights")
+        self._hear_files(report.files)
+        for done in report.done:
+            for name in done.bad:
+                self.tiers.discard_file(name)
+            if done.failed and done.job in self.loads.unverified:
+                # Anything computed since may rest on the bad blocks, in requests that have
+                # already left too. Failures are rare, so all of it goes.
+                self._gpu.forget_all()
+                self.saves.drop_held("failed_load")
+            self.jobs.answer(done)
+        self.tiers.tick(self._clock())
+
+    @property
+    def busy(self) -> bool:
+        """Whether steps must go on with no request, since results travel only with steps."""
+        return bool(self.jobs or self.saves.pinned_blocks or self.jobs.plan.deletes)
+
+    def doubt_weights(self) -> None:
+        """The GPU's cache was reset, as it is around new weights: check them before any reuse."""
+        self._weights_in_doubt = True
+
+    def clear(self) -> None:
+        self.saves.drop_held("reset")
+        self.tiers.clear()
+
+    def _check_doubted_weights(self) -> None:
+        if self._weights_in_doubt:
+            self._weights_in_doubt = False
+            self._weights_survey = self._survey(check_weights=True)
+
+    def _limit(self, tokens: int) -> int:
+        return self._engine.align(tokens - self._engine.reserved_tokens)
+
+    def _identify(self, sequence: Sequence) -> None:
+        if sequence.salt is None or sequence.revisions != self._salts.revisions:
+            sequence.salt = self._salts.salt(sequence.adapter)
+            sequence.revisions = self._salts.revisions
+
+    def _match(self, sequence: Sequence, local: int, limit: int, ready_only: bool = False) -> Match:
+        if sequence.salt is None:
+            return Match(local, [], local)
+        return self.index.match(sequence, local, limit, ready_only)
+
+    def _worthwhile(
+        self, sequence: Sequence, local: int, limit: int, ready_only: bool = False
+    ) -> Match:
+        """The match, cut back to what DRAM holds if the rest is computed sooner than read."""
+        match = self._match(sequence, local, limit, ready_only)
+        cold = [span for span in match.spans if span.disk_blocks and span.extent.on_disk]
+        if cold:
+            warm = min((s.stop - s.disk_blocks) * s.extent.group.block_tokens for s in cold)
+            if self.costs.disk_is_slower(cold, match.tokens - warm):
+                return self._match(sequence, local, warm, ready_only)
+        return match
+
+    def _visit(self, sequence: Sequence, match: Match) -> None:
+        spans: list[Span] = match.spans
+        if len(self._engine.groups) > 1 and sequence.salt is not None:
+            # Full-attention blocks past the last resume are about to get one, at the junction.
+            spans = [span for span in spans if not span.extent.group.dense]
+            for group in self._engine.groups:
+                stop = match.dense_tokens // group.block_tokens if group.dense else 0
+                spans += self.index.spans(sequence, group, 0, stop)
+        self.tiers.visit(sequence, [span.extent for span in spans], sequence.arrived_at)
+        if sequence.may_load and not self.costs.disk_is_slower(match.spans, match.tokens):
+            self.prefetcher.add(sequence, match.spans)
+
+    def _should_wait(self, sequence: Sequence, match: Match, limit: int) -> bool:
+        if self._settings.coalesce and (
+            any(map(self.loads.in_flight, match.spans))
+            or self._follows_prefill(sequence, match.tokens, limit)
+        ):
+            sequence.joined_cohort = True
+            return True
+        return any(span.pending for span in match.spans)
+
+    def _follows_prefill(self, sequence: Sequence, have: int, limit: int) -> bool:
+        """Whether an admitted request is about to compute a good part of this one's prompt."""
+        engine, group = self._engine, self._engine.groups[0]
+        unit = group.block_tokens // group.hashes_per_block
+        probe = (have + max(_COHORT_MIN_TOKENS, engine.alignment_tokens) - 1) // unit
+        if probe >= min(limit // unit, len(sequence.hashes)):
+            return False
+        for leader in self.prefilling:
+            ours, theirs = sequence.hashes, leader.hashes
+            if probe >= len(theirs) or ours[probe] != theirs[probe] or leader.salt != sequence.salt:
+                continue
+            stop = min(limit // unit, len(ours), len(theirs))
+            fork = bisect_left(range(stop), True, probe, key=lambda i: ours[i] != theirs[i])
+            shared = engine.align(fork * unit)
+            if not engine.prefix_caching:
+                if leader.store_tokens >= shared:
+                    return True
+            elif leader.computed_tokens < shared:
+                if leader.junction_tokens <= leader.computed_tokens:
+                    leader.junction_tokens = shared
+                return True
+        return False
+
+    def _start_load(self, sequence: Sequence, external: int) -> dict[str, int]:
+        assert self._offered and self._offered[0] is sequence, "admitted without a lookup"
+        _, match, offer = self._offered
+        if external != offer.tokens:
+            match = self._match(sequence, sequence.local_tokens, sequence.computed_tokens, True)
+            assert match.tokens == sequence.computed_tokens, "vLLM cut a hit where none can end"
+        blocks = sum(span.stop - span.first for span in match.spans)
+        from_disk = external * sum(span.disk_blocks for span in match.spans) // blocks
+        hits = {"dram": external - from_disk, "disk": from_disk}
+        for tier, tokens in hits.items():
+            self.counts["hit_tokens", tier] += tokens
+        self.loads.start(sequence, match.spans, offer, on_failure=self.requeue)
+        return hits
+
+    def _survey(self, check_weights: bool = False) -> int:
+        def end(ok: bool) -> None:
+            self._surveyed = max(self._surveyed, job.id)
+            for sequence in [s for s, needs in self._surveys.items() if needs <= self._surveyed]:
+                del self._surveys[sequence]
+                self._identify(sequence)
+                self._visit(sequence, self._match(sequence, 0, self._limit(sequence.prompt_tokens)))
+
+        job = Survey(check_weights)
+        return self.jobs.send(job, end)
+
+    def _hear_files(self, files: list[Found | Lost]) -> None:
+        now = self._clock()
+        for news in files:
+            self.tiers.hear(news, now)
+
+
+def _size_groups(engine: Engine, hellos: list[Hello]) -> Room:
+    """Fills in the groups' sizes from the ranks' handshakes, and returns the room that all have."""
+    writers = [hello for hello in hellos if hello.shard is not None]
+    room = Room(min(h.slots for h in hellos), min(h.disk_bytes for h in hellos), len(writers))
+    for group in engine.groups:
+        costs = [hello.groups[group.id] for hello in writers]
+        group.block_bytes = max(cost.block_bytes for cost in costs)
+        group.disk_block_bytes = sum(cost.disk_block_bytes for cost in costs)
+        group.disk_extent_bytes = sum(cost.disk_extent_bytes for cost in costs)
+        tier_blocks = (room.slots, room.disk_bytes // group.disk_block_bytes)
+        limits = [_EXTENT_BYTES // group.block_bytes, *(cost.max_extent_blocks for cost in costs)]
+        limits += [blocks // _EXTENTS_PER_TIER for blocks in tier_blocks if blocks]
+        group.extent_blocks = max(1, min(limits))
+    return room
