@@ -148,7 +148,10 @@ class Server:
     def complete(
         self, prompt: Sequence[int] | str | None, max_tokens: int = 8, **extra: Any
     ) -> Completion:
-        """A greedy completion of exactly `max_tokens`. `extra` overrides the request's fields."""
+        """A greedy completion of exactly `max_tokens`. `extra` overrides the request's fields.
+
+        Under data parallelism, `dp_rank=n` picks the engine.
+        """
         prompt = prompt if prompt is None or isinstance(prompt, str) else list(prompt)
         body = {"prompt": prompt, "max_tokens": max_tokens, "logprobs": 0}
         return self._stream("/v1/completions", body | extra)
@@ -193,9 +196,10 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        headers = {"X-data-parallel-rank": str(body.pop("dp_rank"))} if "dp_rank" in body else {}
         sent_at = time.perf_counter()
         try:
-            with self._http.stream("POST", path, json=defaults | body) as reply:
+            with self._http.stream("POST", path, json=defaults | body, headers=headers) as reply:
                 return read_stream(self._checked(reply).iter_lines(), sent_at)
         except (httpx.HTTPError, ValueError) as error:
             raise ServerError(f"{path} failed: {error}", self.log) from error
@@ -236,6 +240,8 @@ def _environment() -> dict[str, str]:
         env["STRATA_CPU_ENGINE"] = "1"
         # A forked engine does not import everything a second time.
         env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+        # Idle OpenMP threads would spin, on cores that other ranks and the connector need.
+        env["OMP_WAIT_POLICY"] = "PASSIVE"
     return env
 
 

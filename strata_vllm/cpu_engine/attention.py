@@ -1,11 +1,10 @@
-"""Paged attention in plain PyTorch over vLLM's [block, head, token, K+V] view."""
+"""Paged attention in plain PyTorch."""
 
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
@@ -14,43 +13,30 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
-
-def write_slots(cache: Tensor, slot_mapping: Tensor, rows: Tensor) -> None:
-    """Stores [token, head, content] rows. A negative slot is padding."""
-    block_size = cache.shape[2]
-    written = slot_mapping >= 0
-    slots = slot_mapping[written]
-    rows = rows[: len(slot_mapping)][written]
-    cache[slots // block_size, :, slots % block_size] = rows.to(cache.dtype)
-
-
-def read_tokens(cache: Tensor, block_table: Tensor, start: int, stop: int) -> Tensor:
-    """One request's [head, token, content] between two positions."""
-    block_size = cache.shape[2]
-    first, skipped = divmod(start, block_size)
-    blocks = block_table[first : -(-stop // block_size)].long()
-    return cache[blocks].transpose(0, 1).flatten(1, 2)[:, skipped : skipped + stop - start]
-
-
-def requests(batch: CommonAttentionMetadata) -> Iterator[tuple[slice, int, Tensor]]:
-    """For each request: its rows in the batch, its length with them, and its block table."""
-    starts = batch.query_start_loc.tolist()
-    for i, length in enumerate(batch.seq_lens.tolist()[: batch.num_reqs]):
-        if starts[i] < starts[i + 1]:
-            yield slice(starts[i], starts[i + 1]), length, batch.block_table_tensor[i]
+from strata_vllm.cpu_engine.paging import Pager, requests
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal attention over [head, token, dim], where the queries are the last tokens."""
     key_pos = torch.arange(keys.shape[1])
     query_pos = key_pos[-queries.shape[1] :, None]
-    visible = key_pos <= query_pos
+    mask = key_pos <= query_pos
     if window:
-        visible &= key_pos > query_pos - window
+        mask &= key_pos > query_pos - window
+    if sinks is not None:
+        # A sink is one more key, with a fixed score for each head and no value.
+        keys, values = pad(keys, (0, 0, 0, 1)), pad(values, (0, 0, 0, 1))
+        mask = pad(mask.to(queries.dtype).log(), (0, 1)).repeat(1, len(sinks), 1, 1)
+        mask[..., -1] = sinks[:, None]
     return scaled_dot_product_attention(
-        queries[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
+        queries[None], keys[None], values[None], mask, scale=scale, enable_gqa=True
     )[0]
 
 
@@ -64,10 +50,17 @@ class SdpaMetadataBuilder(AttentionMetadataBuilder):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> CommonAttentionMetadata:
+        if not common_attn_metadata.causal or any(
+            (common_attn_metadata.mm_req_doc_ranges or {}).values()
+        ):
+            raise NotImplementedError("Strata's CPU engine has only causal attention")
         return common_attn_metadata
 
 
 class SdpaImpl(AttentionImpl):
+    # vLLM asks both of context parallelism. Here every rank reads the whole context instead.
+    supports_dcp = can_return_lse_for_decode = True
+
     def __init__(
         self,
         num_heads: int,
@@ -79,6 +72,7 @@ class SdpaImpl(AttentionImpl):
         kv_cache_dtype: str,
         logits_soft_cap: float | None,
         *args: Any,
+        sinks: Tensor | None = None,
         **kwargs: Any,
     ) -> None:
         if alibi_slopes is not None or logits_soft_cap:
@@ -86,11 +80,14 @@ class SdpaImpl(AttentionImpl):
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         self.head_size, self.scale = head_size, scale
         self.sliding_window, self.kv_cache_dtype = sliding_window, kv_cache_dtype
+        self.sinks = sinks
+        self.pager = Pager(kv_cache_dtype, self.dcp_world_size)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        write_slots(kv_cache, slot_mapping, torch.cat([key, value], -1))
+        rows = torch.cat([key / layer._k_scale_float, value / layer._v_scale_float], -1)
+        self.pager.write(kv_cache, slot_mapping, rows)
 
     def forward(
         self,
@@ -105,15 +102,15 @@ class SdpaImpl(AttentionImpl):
     ) -> Tensor:
         if attn_metadata is None:
             return output.zero_()
-        window = self.sliding_window
+        window, scale = self.sliding_window, self.scale * layer._k_scale_float
         for rows, length, block_table in requests(attn_metadata):
             # Blocks before the window are not this request's and may hold NaNs, which a mask
             # would not hide.
             start = max(0, length - (rows.stop - rows.start) - window + 1) if window else 0
-            context = read_tokens(kv_cache, block_table, start, length).to(query.dtype)
+            context = self.pager.read(kv_cache, block_table, start, length).to(query.dtype)
             keys, values = context[..., : self.head_size], context[..., self.head_size :]
-            attended = attend(query[rows].transpose(0, 1), keys, values, self.scale, window)
-            output[rows] = attended.transpose(0, 1)
+            attended = attend(query[rows].transpose(0, 1), keys, values, scale, window, self.sinks)
+            output[rows] = attended.transpose(0, 1) * layer._v_scale_float
         return output
 
 

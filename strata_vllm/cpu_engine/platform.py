@@ -19,12 +19,30 @@ class TorchCpuPlatform(CpuPlatform):
     def pre_register_and_update(cls, parser: Any = None) -> None:
         from vllm.model_executor.models import registry
 
+        from strata_vllm.cpu_engine import rendezvous
+
+        rendezvous.install()
         # vLLM inspects a new architecture in a second interpreter only to keep CUDA out of this
         # one. That costs ten seconds of imports.
         registry._run_in_subprocess = lambda inspect: inspect()
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+    def register_triton_kernel_overrides(cls) -> None:
+        from strata_vllm.cpu_engine import interpreter
+
+        interpreter.install()
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        if attn_selector_config.use_sparse:
+            raise NotImplementedError("Strata's CPU engine has no sparse attention")
+        if attn_selector_config.use_mla:
+            return "strata_vllm.cpu_engine.mla.MlaBackend"
         return "strata_vllm.cpu_engine.attention.SdpaBackend"
 
     @classmethod

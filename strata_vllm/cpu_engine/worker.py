@@ -4,7 +4,10 @@ from typing import Any
 
 # First, because importing it replaces torch's streams and events with stand-ins.
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.v1.worker.gpu_worker import Worker
+
+from strata_vllm.cpu_engine import operators, rendezvous
 
 _DEFAULT_KV_BYTES = 256 << 20
 
@@ -12,6 +15,8 @@ _DEFAULT_KV_BYTES = 256 << 20
 class TorchCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         Worker.__init__(self, *args, **kwargs)
+        operators.install()
+        rendezvous.install()
 
     def determine_available_memory(self) -> int:
         """The size asked for, or else room for one longest request, not most of the RAM."""
@@ -21,3 +26,14 @@ class TorchCpuWorker(CPUWorker):
         one_request = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
         # A quarter more covers the null block and the padding of hybrid groups.
         return max(_DEFAULT_KV_BYTES, one_request * 5 // 4)
+
+    def sleep(self, level: int = 1) -> None:
+        """Tells the connector and loses the KV cache, as a GPU does. The weights stay."""
+        if has_kv_transfer_group():
+            get_kv_transfer_group().unregister_kv_caches()
+        for cache in self.model_runner.kv_caches:
+            cache.zero_()
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        if has_kv_transfer_group() and (tags is None or "kv_cache" in tags):
+            get_kv_transfer_group().restore_kv_caches()
