@@ -28,11 +28,16 @@ class Extent:
     used_at: float = 0.0
     # The placement policy's handle on it.
     rank: Any = None
+    # Where it stands in its prefix: the first token of full attention, or the end of a window
+    # or a state, which is of no use without all that comes before it.
+    depth_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.name = self.name or extent_name(
             self.group.id, self.start, len(self.keys), self.keys[-1]
         )
+        group = self.group
+        self.depth_tokens = (self.start if group.dense else self.stop) * group.block_tokens
 
     @property
     def stop(self) -> int:
@@ -101,6 +106,9 @@ class Index:
 
     def holds(self, extent: Extent) -> bool:
         return self.by_name.get(extent.name) is extent
+
+    def has(self, group: Group, key: bytes) -> bool:
+        return key in self._tables[group.id]
 
     def find(self, sequence: Sequence, group: Group, block: int) -> Extent | None:
         return self._tables[group.id].get(sequence.key(group, block))

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from strata_vllm.config import MIB, Settings
 from strata_vllm.protocol import Found, Hello, Lost, Plan, Report, Survey, new_counts
 from strata_vllm.scheduler.costs import Costs
+from strata_vllm.scheduler.flat import Flat
 from strata_vllm.scheduler.index import Index, Match, Span
 from strata_vllm.scheduler.jobs import Jobs
 from strata_vllm.scheduler.loads import Loads, Offer
 from strata_vllm.scheduler.prefetch import Prefetcher
 from strata_vllm.scheduler.saves import Saves
 from strata_vllm.scheduler.shape import Engine, GpuPool, Sequence
+from strata_vllm.scheduler.tiered import Tiered
 from strata_vllm.scheduler.tiers import Room, Tiers
 from strata_vllm.scheduler.weights import Salts
 
@@ -25,6 +27,8 @@ _MAX_WAIT_S = 60.0
 _COHORT_MIN_TOKENS = 256
 # After this long without a step, other servers may have written what a new request needs.
 _IDLE_S = 0.5
+
+PLACEMENTS: dict[str, type[Tiers]] = {"tiered": Tiered, "flat": Flat}
 
 _MISS = Offer(0, layerwise=False)
 
@@ -42,13 +46,15 @@ class Planner:
         gpu: GpuPool,
         hellos: list[Hello],
         clock: Callable[[], float] = time.time,
+        placement: type[Tiers] | None = None,
     ) -> None:
         self._settings, self._engine, self._gpu, self._clock = settings, engine, gpu, clock
         self.counts = new_counts()
         self.jobs = Jobs(ranks=len(hellos))
         self.index = Index(engine)
         room = _size_groups(engine, hellos)
-        self.tiers = Tiers(self.index, self.jobs, self.counts, room, engine.groups)
+        placement = placement or PLACEMENTS[settings.placement]
+        self.tiers = placement(self.index, self.jobs, self.counts, room, engine)
         self.costs = Costs(clock)
         self.saves = Saves(engine, gpu, self.tiers)
         self.loads = Loads(settings, engine, gpu, self.tiers, self.costs)
@@ -140,10 +146,11 @@ class Planner:
         if sequence.joined_cohort:
             sequence.joined_cohort = False
             self.counts["coalesced_requests", ""] += 1
+        self.prefetcher.remove(sequence)
+        self.tiers.admit(sequence)
         hits = self._start_load(sequence, external) if external else {}
         if sequence not in self.loads.parked:
             self.loads.add_compute(tokens - sequence.computed_tokens)
-        self.prefetcher.remove(sequence)
         return hits
 
     def advance(self, sequence: Sequence, computed_tokens: int, final: bool = False) -> None:
@@ -249,7 +256,7 @@ class Planner:
             for group in self._engine.groups:
                 stop = match.dense_tokens // group.block_tokens if group.dense else 0
                 spans += self.index.spans(sequence, group, 0, stop)
-        self.tiers.visit(sequence, [span.extent for span in spans], sequence.arrived_at)
+        self.tiers.visit(sequence, [span.extent for span in spans])
         if sequence.may_load and not self.costs.disk_is_slower(match.spans, match.tokens):
             self.prefetcher.add(sequence, match.spans)
 

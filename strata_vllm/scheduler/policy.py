@@ -1,11 +1,16 @@
 """Which extent leaves a tier first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import count
+from operator import attrgetter
 
 from strata_vllm.scheduler.index import Extent
 from strata_vllm.scheduler.shape import Sequence
+
+# Extents found on disk share runs of this size: few runs to keep, and little to sort.
+_FOUND_RUN_EXTENTS = 64
 
 
 class Tier(IntEnum):
@@ -13,12 +18,28 @@ class Tier(IntEnum):
     DISK = 1
 
 
+DRAM, DISK = Tier
+
+
 @dataclass(slots=True, eq=False)
 class Run:
     """The extents that one request was the last to use, by tier."""
 
     order: int
+    queued: bool = False
+    # Found on disk, and so of any number of prefixes.
+    found: bool = False
     members: tuple[dict[Extent, None], ...] = field(default_factory=lambda: ({}, {}))
+    # Extents that start in the first `shared_tokens` belong to the run `shared` instead.
+    shared: "Run | None" = None
+    shared_tokens: int = 0
+    # For the learned policy: its class and age, and the tokens that nobody has used since.
+    cell: int = 0
+    tokens: int = 0
+    aging: bool = False
+
+    def tail_first(self, tier: Tier) -> list[Extent]:
+        return sorted(self.members[tier], key=attrgetter("used_at"))
 
 
 class Lru:
@@ -26,44 +47,63 @@ class Lru:
 
     def __init__(self) -> None:
         self._runs: tuple[dict[Run, None], ...] = ({}, {})
-        self._count = 0
+        self._orders = count()
+        self._found: Run | None = None
 
-    def visit(self, sequence: Sequence, used: list[Extent], now: float) -> None:
-        """A request arrived, and `used` holds the start of its prompt."""
-        sequence.visit = self._new_run()
-        for extent in used:
-            tiers = [tier for tier in Tier if extent in extent.rank.members[tier]]
-            for tier in tiers:
-                self.leave(extent, tier)
-            extent.rank = sequence.visit
-            for tier in tiers:
-                self.enter(extent, tier)
+    def arrive(self, sequence: Sequence) -> None:
+        """Opens the run that keeps the request's extents while it queues."""
+        sequence.visit, self._found = Run(next(self._orders), queued=True), None
 
-    def born(self, extent: Extent, sequence: Sequence | None) -> None:
-        """Ranks an extent that a request computed, or that was found on disk."""
-        extent.rank = sequence.visit if sequence else self._new_run()
+    def admit(self, sequence: Sequence) -> None:
+        """Opens the run that keeps them from now on."""
+        sequence.visit, self._found = Run(next(self._orders)), None
+
+    def adopt(self, extent: Extent) -> None:
+        """Ranks an extent that was found on disk."""
+        if not self._found or len(self._found.members[DISK]) >= _FOUND_RUN_EXTENTS:
+            self._found = self._open_found()
+        extent.rank = self._found
+
+    def assign(self, extent: Extent, run: Run) -> None:
+        """Ranks a new extent with a request's run, or moves an old one there."""
+        if run.shared and extent.depth_tokens < run.shared_tokens:
+            run = run.shared
+        old, extent.rank = extent.rank, run
+        if old:
+            for tier in (DRAM, DISK):
+                if extent in (members := old.members[tier]):
+                    del members[extent]
+                    if not members:
+                        self._unfile(old, tier)
+                    if not (members := run.members[tier]):
+                        self._file(run, tier)
+                    members[extent] = None
 
     def enter(self, extent: Extent, tier: Tier) -> None:
-        extent.rank.members[tier][extent] = None
-        self._runs[tier][extent.rank] = None
+        if not (members := extent.rank.members[tier]):
+            self._file(extent.rank, tier)
+        members[extent] = None
 
     def leave(self, extent: Extent, tier: Tier) -> None:
         members = extent.rank.members[tier]
         del members[extent]
         if not members:
-            del self._runs[tier][extent.rank]
+            self._unfile(extent.rank, tier)
 
-    def victims(self, tier: Tier, incoming: Extent) -> Iterator[Extent]:
-        """What may make way for `incoming`, worst first. Not to be resumed after a change."""
-        for run in self._runs[tier]:
-            for extent in sorted(run.members[tier], key=_tail_first):
-                if run is not incoming.rank or extent.start >= incoming.stop:
-                    yield extent
+    def runs(self, tier: Tier) -> Iterable[Run]:
+        """Worst first. Like `victims`, not to be resumed after a change."""
+        return self._runs[tier]
 
-    def _new_run(self) -> Run:
-        self._count += 1
-        return Run(self._count)
+    def victims(self, tier: Tier) -> Iterator[Extent]:
+        for run in self.runs(tier):
+            yield from run.tail_first(tier)
 
+    def _open_found(self) -> Run:
+        return Run(next(self._orders), found=True)
 
-def _tail_first(extent: Extent) -> int:
-    return -extent.end_tokens
+    def _file(self, run: Run, tier: Tier) -> None:
+        self._runs[tier][run] = None
+
+    def _unfile(self, run: Run, tier: Tier) -> None:
+        del self._runs[tier][run]
+        run.members[tier].clear()  # an emptied dict keeps its table, and history keeps the run

@@ -105,12 +105,14 @@ class Saves:
         tiers, index = self._tiers, self._tiers.index
         table = table or (lambda a, b: self._gpu.blocks(sequence.id, group.id, a, b))
         while first < stop:
-            for extent, _, end in index.spans(sequence, group, first, stop):
+            spans = list(index.spans(sequence, group, first, stop))
+            tiers.use(sequence, [span.extent for span in spans])
+            for extent, _, end in spans:
                 came_from_disk = end * group.block_tokens > sequence.local_tokens
                 if came_from_disk and extent.on_disk and not extent.incoming:
                     blocks = table(extent.dram_stop, end) if first <= extent.dram_stop < end else []
                     if blocks and all(blocks):
-                        self._hold(tiers.promote(extent, blocks), blocks, sequence)
+                        self._hold(tiers.promote(extent, blocks, sequence), blocks, sequence)
                 first = end
             end, limit = first, min(stop, first + group.extent_blocks)
             while end < limit and not index.find(sequence, group, end):

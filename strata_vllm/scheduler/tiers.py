@@ -1,14 +1,19 @@
 """The books of DRAM and the disk: what lies where, what enters and what makes way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from strata_vllm.protocol import Copy, Counts, Found, Lost, Prefetch, Read, Save, Write
 from strata_vllm.scheduler.index import Extent, Index
 from strata_vllm.scheduler.jobs import Jobs, OnEnd
-from strata_vllm.scheduler.policy import Lru, Tier
-from strata_vllm.scheduler.shape import Group, Sequence
+from strata_vllm.scheduler.policy import DISK, DRAM, Lru, Tier
+from strata_vllm.scheduler.shape import Engine, Sequence
+from strata_vllm.scheduler.stranded import stranded_by
+
+# A later block counts as used this much earlier for each token before it, so that whatever
+# sorts by time, the folder's own eviction included, takes tails first.
+_DEPTH_S = 1e-7
 
 
 @dataclass(slots=True)
@@ -36,12 +41,12 @@ class Intake(NamedTuple):
 
 
 class Tiers:
-    """The `tiered` placement: new blocks go to DRAM, and the disk is written behind it."""
+    """By itself a write-through LRU cache: the baseline that `Tiered` and `Flat` refine."""
 
     prefetches = True
 
     def __init__(
-        self, index: Index, jobs: Jobs, counts: Counts, room: Room, groups: Iterable[Group]
+        self, index: Index, jobs: Jobs, counts: Counts, room: Room, engine: Engine
     ) -> None:
         self.index, self.jobs, self.counts, self.room = index, jobs, counts, room
         self.policy = Lru()
@@ -50,40 +55,58 @@ class Tiers:
         self.disk_used = 0
         # Set to hear of every change, for KV events.
         self.on_change: Callable[[Change], None] | None = None
-        self._groups = {group.id: group for group in groups}
+        self._engine = engine
+        self._groups = {group.id: group for group in engine.groups}
         self._shards: dict[str, int] = {}
-        self._unwritten: dict[Extent, None] = {}
+        # Waiting for a write, each with the request that computed it if that was just now.
+        self._unwritten: dict[Extent, Sequence | None] = {}
         self._writing_slots = 0
 
-    def visit(self, sequence: Sequence, used: list[Extent], now: float) -> None:
-        self.policy.visit(sequence, used, now)
+    def visit(self, sequence: Sequence, used: list[Extent]) -> None:
+        """A request arrived, and `used` holds the start of its prompt."""
+        self.policy.arrive(sequence)
+        self.use(sequence, used)
+
+    def admit(self, sequence: Sequence) -> list[Extent]:
+        """The request's wait is over, which under load is long after its arrival."""
+        queued = sequence.visit
+        if not queued.queued:
+            return []  # back after a preemption, which is no new use
+        used = list(queued.members[DRAM] | queued.members[DISK])
+        self.policy.admit(sequence)
         for extent in used:
-            extent.used_at = now
-            if extent.on_disk:
-                self.jobs.plan.touches[extent.name] = _file_time(extent)
+            self.policy.assign(extent, sequence.visit)
+        return used
+
+    def use(self, sequence: Sequence, extents: list[Extent]) -> None:
+        """Ranks the extents with this request, unless a later one has them."""
+        run, touches = sequence.visit, self.jobs.plan.touches
+        for extent in extents:
+            if extent.rank.order < run.order:
+                self.policy.assign(extent, run)
+                extent.used_at = sequence.arrived_at - extent.depth_tokens * _DEPTH_S
+                if extent.on_disk:
+                    touches[extent.name] = extent.used_at
 
     def create(self, extent: Extent, sequence: Sequence, blocks: list[int]) -> Intake | None:
         """Takes in newly computed blocks, or returns None if they are not worth any room."""
-        extent.used_at = sequence.arrived_at
-        self.policy.born(extent, sequence)
-        intake = self._save(extent, blocks)
-        if not intake and self._make_disk_room(extent):
-            intake = Intake(*self._write(extent, blocks, from_gpu=True))
-        if intake:
+        extent.used_at = sequence.arrived_at - extent.depth_tokens * _DEPTH_S
+        self.policy.assign(extent, sequence.visit)
+        if intake := self._place(extent, sequence, blocks):
             self.index.add(extent)
         return intake
 
-    def promote(self, extent: Extent, blocks: list[int]) -> Intake | None:
+    def promote(self, extent: Extent, blocks: list[int], sequence: Sequence) -> Intake | None:
         """Keeps in DRAM the next blocks of an extent, which a disk hit has brought to the GPU."""
-        return self._save(extent, blocks)
+        return self._save(extent, blocks, sequence)
 
     def prefetch(self, extent: Extent, count: int, on_end: OnEnd) -> bool:
         """Starts the extent's next `count` blocks from disk to DRAM, if there is room."""
-        if (slots := self._take_slots(extent, count)) is None:
+        if (slots := self._take_slots(extent, count, None)) is None:
             return False
 
         def end(ok: bool) -> None:
-            self._filled(extent, slots, ok)
+            self._filled(extent, slots, ok, None)
             on_end(ok)
 
         read = Read(extent.name, extent.group.id, len(extent.keys), len(extent.slots), slots)
@@ -94,8 +117,8 @@ class Tiers:
         """Starts the writes that are due. At most half of DRAM is pinned by them."""
         while self._unwritten and self._writing_slots <= self.room.slots // 2:
             extent = next(iter(self._unwritten))
-            del self._unwritten[extent]
-            if not (extent.on_disk or extent.writing) and self._make_disk_room(extent):
+            sequence = self._unwritten.pop(extent)
+            if not (extent.on_disk or extent.writing) and self._make_disk_room(extent, sequence):
                 self.jobs.send(*self._write(extent, list(extent.slots), from_gpu=False))
 
     def unpin(self, extent: Extent) -> None:
@@ -125,62 +148,110 @@ class Tiers:
         """Forgets everything. Files stay: other servers, and the next start, can use them."""
         self._shards.clear()
         for extent in list(self.index.by_name.values()):
+            self.index.remove(extent)
             if extent.on_disk:
                 self._leave_disk(extent)
             self._drop(extent)
 
-    def _save(self, extent: Extent, blocks: list[int]) -> Intake | None:
-        if (slots := self._take_slots(extent, len(blocks))) is None:
+    def _place(self, extent: Extent, sequence: Sequence, blocks: list[int]) -> Intake | None:
+        intake = self._save(extent, blocks, sequence)
+        if not intake and self._make_disk_room(extent, sequence):
+            intake = Intake(*self._write(extent, blocks, from_gpu=True))
+        return intake
+
+    def _writes_behind(self, extent: Extent) -> bool:
+        """Whether an extent that has just reached DRAM goes on to the disk at once."""
+        return True
+
+    def _dram_victims(self) -> Iterator[Extent]:
+        return self.policy.victims(DRAM)
+
+    def _admits(self, extent: Extent, victims: list[Extent]) -> bool:
+        """Whether an extent is worth the files that it would evict."""
+        return True
+
+    def _is_refused(self, extent: Extent) -> bool:
+        """Whether `_admits` has said no, so that the extent waits for no write."""
+        return False
+
+    def _save(self, extent: Extent, blocks: list[int], sequence: Sequence) -> Intake | None:
+        if (slots := self._take_slots(extent, len(blocks), sequence)) is None:
             return None
         copy = Copy(extent.group.id, slots, blocks)
-        return Intake(Save(copy), lambda ok: self._filled(extent, slots, ok))
+        return Intake(Save(copy), lambda ok: self._filled(extent, slots, ok, sequence))
 
-    def _take_slots(self, extent: Extent, count: int) -> list[int] | None:
-        short = count - len(self.free_slots)
-        victims = self._victims(Tier.DRAM, extent, short, lambda victim: len(victim.slots))
-        if victims is None:
-            return None
-        for victim in victims:
-            self._leave_dram(victim)
+    def _take_slots(
+        self, extent: Extent, count: int, sequence: Sequence | None
+    ) -> list[int] | None:
+        """New blocks evict even what a slow disk has not taken yet. A second copy does not."""
+        short, victims = count - len(self.free_slots), []
+        candidates = self._dram_victims()
+        while short > 0:
+            if (victim := next(candidates, None)) is None:
+                return None
+            if victim.pins or victim is extent or is_head(victim, extent, sequence):
+                continue
+            if extent.on_disk and (victim.rank is extent.rank or self._is_unwritten(victim)):
+                return None
+            victims.append(victim)
+            short -= len(victim.slots)
         extent.incoming = count
         extent.pins += 1
+        for victim in victims:
+            if victim.slots and self.room.disk_bytes and not victim.on_disk:
+                cause = "disk_behind" if self._is_unwritten(victim) else "write_gate"
+                self.counts["dropped_blocks", cause] += len(victim.slots)
+            self._evict(victim, DRAM)
         return [self.free_slots.pop() for _ in range(count)]
 
-    def _filled(self, extent: Extent, slots: list[int], ok: bool) -> None:
+    def _is_unwritten(self, extent: Extent) -> bool:
+        return not (extent.on_disk or self._is_refused(extent))
+
+    def _filled(
+        self, extent: Extent, slots: list[int], ok: bool, sequence: Sequence | None
+    ) -> None:
         extent.incoming = 0
         if ok and self.index.holds(extent):
             if not extent.slots:
-                self.policy.enter(extent, Tier.DRAM)
-            self._changed(extent, Tier.DRAM, len(extent.slots), len(extent.slots + slots), True)
+                self.policy.enter(extent, DRAM)
+            first = len(extent.slots)
             extent.slots += slots
-            if self.room.disk_bytes and not extent.on_disk:
-                self._unwritten[extent] = None
+            self._changed(extent, DRAM, first, len(extent.slots), True)
+            if self.room.disk_bytes and not extent.on_disk and self._writes_behind(extent):
+                self._unwritten[extent] = sequence
         else:
             self.free_slots += slots
         self.unpin(extent)
 
-    def _make_disk_room(self, extent: Extent) -> bool:
-        short = self.disk_used + extent.disk_bytes - self.room.disk_bytes
-        victims = self._victims(Tier.DISK, extent, short, lambda victim: victim.disk_bytes)
-        for victim in victims or ():
-            self.discard_file(victim.name)
-        return victims is not None
-
-    def _victims(
-        self, tier: Tier, incoming: Extent, short: int, size: Callable[[Extent], int]
-    ) -> list[Extent] | None:
-        """Extents whose leaving frees `short`, or None if there are not enough."""
-        victims: list[Extent] = []
-        candidates = self.policy.victims(tier, incoming)
+    def _make_disk_room(self, extent: Extent, sequence: Sequence | None) -> bool:
+        short, victims = self.disk_used + extent.disk_bytes - self.room.disk_bytes, []
+        candidates = self.policy.victims(DISK)
         while short > 0:
             if (victim := next(candidates, None)) is None:
-                return None
-            if not (victim.pins or victim is incoming or victim in self._unwritten):
+                return False
+            if not (victim.pins or is_head(victim, extent, sequence)):
                 victims.append(victim)
-                short -= size(victim)
-        if victims:
-            self.counts["evicted_blocks", tier.name.lower()] += sum(len(v.keys) for v in victims)
-        return victims
+                short -= victim.disk_bytes
+        if victims and not self._admits(extent, victims):
+            return False
+        extent.pins += 1  # so that no cut takes it too
+        for victim in victims:
+            self._evict(victim, DISK)
+        extent.pins -= 1
+        return True
+
+    def _evict(self, extent: Extent, tier: Tier) -> None:
+        if not self.index.holds(extent):
+            return  # an earlier victim stranded it
+        if tier is DRAM:
+            self.counts["evicted_blocks", "dram"] += len(extent.slots)
+            self._free_dram(extent)
+            self._settle(extent)
+        else:
+            self.counts["evicted_blocks", "disk"] += len(extent.keys)
+            self.discard_file(extent.name)
+        if extent.group.dense and not self.index.holds(extent):
+            self._cut_back(extent)
 
     def _write(self, extent: Extent, sources: list[int], from_gpu: bool) -> tuple[Write, OnEnd]:
         pinned_slots = 0 if from_gpu else len(sources)
@@ -199,7 +270,7 @@ class Tiers:
                 self._leave_disk(listed)  # cleared while it was being written
             self.unpin(extent)
 
-        group, used_at = extent.group.id, _file_time(extent)
+        group, used_at = extent.group.id, extent.used_at
         return Write(extent.name, group, extent.start, extent.keys, sources, from_gpu, used_at), end
 
     def _adopt(self, found: Found, now: float) -> Extent:
@@ -207,7 +278,7 @@ class Tiers:
         keys = [found.keys[at : at + size] for at in range(0, len(found.keys), size)]
         extent = Extent(self._groups[found.group], found.start, keys, found.name)
         extent.used_at = min(found.used_at, now)
-        self.policy.born(extent, None)
+        self.policy.adopt(extent)
         self.index.add(extent)
         return extent
 
@@ -215,32 +286,40 @@ class Tiers:
         if not extent.on_disk:
             extent.on_disk = True
             self.disk_used += 0 if extent.writing else extent.disk_bytes
-            self.policy.enter(extent, Tier.DISK)
-            self._changed(extent, Tier.DISK, 0, len(extent.keys), True)
+            self.policy.enter(extent, DISK)
+            self._changed(extent, DISK, 0, len(extent.keys), True)
 
     def _leave_disk(self, extent: Extent) -> None:
         extent.on_disk = False
         self.disk_used -= 0 if extent.writing else extent.disk_bytes
-        self.policy.leave(extent, Tier.DISK)
-        self._changed(extent, Tier.DISK, 0, len(extent.keys), False)
-        self._settle(extent)
-
-    def _leave_dram(self, extent: Extent) -> None:
-        self._free_dram(extent)
+        self.policy.leave(extent, DISK)
+        self._changed(extent, DISK, 0, len(extent.keys), False)
         self._settle(extent)
 
     def _free_dram(self, extent: Extent) -> None:
         if extent.slots:
-            self.policy.leave(extent, Tier.DRAM)
-            self._changed(extent, Tier.DRAM, 0, len(extent.slots), False)
+            self.policy.leave(extent, DRAM)
+            self._changed(extent, DRAM, 0, len(extent.slots), False)
             self.free_slots += extent.slots
             extent.slots = []
 
     def _settle(self, extent: Extent) -> None:
         """Drops an extent that no tier holds whole, nor is about to."""
+        listed = self.index.holds(extent)
         whole = len(extent.slots) + extent.incoming == len(extent.keys)
-        if not (self.index.holds(extent) and (whole or extent.on_disk or extent.writing)):
+        if not (listed and (whole or extent.on_disk or extent.writing)):
             self._drop(extent)
+            if listed and not extent.group.dense:
+                self._cut_back(extent)
+
+    def _cut_back(self, lost: Extent) -> None:
+        for extent in stranded_by(lost, self.index, self._engine):
+            self.counts["dropped_blocks", "stranded"] += len(extent.keys)
+            self._drop(extent)
+            if extent.on_disk:
+                self.jobs.plan.deletes.append(extent.name)
+                self._shards.pop(extent.name, None)
+                self._leave_disk(extent)
 
     def _drop(self, extent: Extent) -> None:
         """Unlists it at once. Its slots are freed when the last job lets go of them."""
@@ -255,6 +334,12 @@ class Tiers:
             self.on_change(Change(extent, tier, first, stop, stored))
 
 
-def _file_time(extent: Extent) -> float:
-    """A little earlier for later blocks, so that the folder's own eviction takes tails first."""
-    return extent.used_at - extent.end_tokens * 1e-7
+def is_head(extent: Extent, tail: Extent, sequence: Sequence | None) -> bool:
+    """Whether `tail`, of the request `sequence` if that is known, is useless without `extent`."""
+    if extent.depth_tokens > tail.depth_tokens:
+        return False
+    if extent.rank is tail.rank or not sequence:
+        return extent.rank is tail.rank and not tail.rank.found
+    # A later request on the same prompt may have taken the head into its own run.
+    group, start = extent.group, extent.start
+    return start < sequence.hashed_blocks(group) and extent.keys[0] == sequence.key(group, start)

@@ -1,0 +1,190 @@
+"""Ranks runs by how soon others of their class and age were used again.
+
+Age counts requests and not seconds, so neither load nor an idle night changes a rank. A cell is
+a class and an age bucket. Evicted prompts are followed too, or only what was kept would teach.
+"""
+
+from array import array
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterable
+from itertools import chain
+
+import numpy as np
+
+from strata_vllm.scheduler.history import History, Stretch
+from strata_vllm.scheduler.policy import Lru, Run, Tier
+from strata_vllm.scheduler.shape import Sequence
+
+_SAMPLE_TOKENS = 256
+# A class is a request's turn in its conversation, crossed with the tokens that it adds.
+_TURN_EDGES = (1, 2, 4, 8)
+_NEW_TOKEN_EDGES = (1536, 4608)
+_SIZES = len(_NEW_TOKEN_EDGES) + 1
+_SHARED = (len(_TURN_EDGES) + 1) * _SIZES
+_QUEUED, _FOUND, _CLASSES = _SHARED + 1, _SHARED + 2, _SHARED + 3
+# A prompt that starts like this many others is a branch from a common prefix, not a next turn.
+_BRANCH_USES = 4
+# A request that has let this many pass was aborted, or its turn is too far off to hold room.
+_QUEUE_REQUESTS = 256
+
+_AGE_ENDS = [round(4 * 2 ** (age / 2)) for age in range(37)]
+_AGES = len(_AGE_ENDS)
+_WIDTHS = np.diff(_AGE_ENDS, prepend=0)
+_REFIT_REQUESTS = 32
+_HALF_LIFE_REQUESTS = 8192
+# Until this many requests have come back, the order is LRU's.
+_LEAST_RETURNS = 64
+# A cell follows its age's pooled rate until it has seen about this many returns of its own.
+_PRIOR_RETURNS = 2
+
+
+class Learned(Lru):
+    def __init__(self, hash_tokens: int, history_bytes: int) -> None:
+        super().__init__()
+        self._stride = max(1, _SAMPLE_TOKENS // hash_tokens)
+        self._sample_tokens = self._stride * hash_tokens
+        self._history = History(history_bytes)
+        self._now = 0
+        # Runs with their times of birth, by age bucket.
+        self._aging: list[deque[tuple[int, Run]]] = [deque() for _ in _AGE_ENDS]
+        cells = _CLASSES * _AGES
+        self._cells: list[list[dict[Run, None]]] = [[{} for _ in range(cells)] for _ in Tier]
+        # By cell: the tokens in it, those times the requests they sat through, and those reused.
+        self._waiting = np.zeros(cells)
+        self._exposed = np.zeros(cells)
+        self._reused = np.zeros(cells)
+        self._returns = self._returned_tokens = 0
+        # Both are empty until there is enough to learn from.
+        self._values: list[float] = []
+        self._ranked: list[list[dict[Run, None]]] = []
+
+    def value(self, run: Run) -> float:
+        """Hits per token held per request, at the best holding time. 0 if not yet known."""
+        return self._values[run.cell] if self._values else 0.0
+
+    def runs(self, tier: Tier) -> Iterable[Run]:
+        if not self._ranked:
+            return super().runs(tier)
+        return chain.from_iterable(filter(None, self._ranked[tier]))
+
+    def arrive(self, sequence: Sequence) -> None:
+        super().arrive(sequence)
+        self._start(sequence.visit, _QUEUED)
+
+    def admit(self, sequence: Sequence) -> None:
+        super().admit(sequence)
+        self._pass_time()
+        hashes = sequence.hashes[self._stride - 1 :: self._stride]
+        samples = array("q", map(hash, hashes[: sequence.prompt_tokens // self._sample_tokens]))
+        path = self._history.walk(samples)
+        known = sum(len(stretch.samples) for stretch in path)
+        turn = path[-1].turn + 1 if path and path[-1].uses < _BRANCH_USES else 0
+        new_tokens = (len(samples) - known) * self._sample_tokens
+        run = sequence.visit
+        self._start(run, self._classify(turn, new_tokens))
+        self._reuse(path, run, turn)
+        if new_tokens:
+            self._history.add(Stretch(samples[known:], 1, turn, run))
+            self._count(run, new_tokens)
+        for stretch in self._history.trim():
+            self._count(stretch.run, -len(stretch.samples) * self._sample_tokens)
+        if self._returns >= _LEAST_RETURNS and not self._now % _REFIT_REQUESTS:
+            self._refit()
+
+    def _classify(self, turn: int, new_tokens: int) -> int:
+        return bisect_right(_TURN_EDGES, turn) * _SIZES + bisect_right(_NEW_TOKEN_EDGES, new_tokens)
+
+    def _reuse(self, path: list[Stretch], run: Run, turn: int) -> None:
+        """Credits the runs that last had the path, and hands it to this one."""
+        lost: dict[Run, int] = {}
+        shared = True
+        for stretch in path:
+            tokens = len(stretch.samples) * self._sample_tokens
+            lost[stretch.run] = lost.get(stretch.run, 0) + tokens
+            # More uses than this conversation can account for.
+            shared = shared and stretch.uses > 2 * turn + 2
+            if shared:
+                run.shared = run.shared or self._start(Run(run.order), _SHARED)
+                run.shared_tokens += tokens
+            stretch.run = run.shared if shared and run.shared else run
+            stretch.uses += 1
+        for old, tokens in lost.items():
+            self._reused[old.cell] += tokens
+            self._count(old, -tokens)
+        total = sum(lost.values())
+        self._count(run, total - run.shared_tokens)
+        if run.shared:
+            self._count(run.shared, run.shared_tokens)
+        self._returns += bool(total)
+        self._returned_tokens += total
+
+    def _count(self, run: Run, tokens: int) -> None:
+        run.tokens += tokens
+        self._waiting[run.cell] += tokens
+
+    def _start(self, run: Run, kind: int) -> Run:
+        run.cell, run.aging = kind * _AGES, True
+        self._aging[0].append((self._now, run))
+        return run
+
+    def _pass_time(self) -> None:
+        self._now += 1
+        for end, runs, older in zip(_AGE_ENDS, self._aging, self._aging[1:], strict=False):
+            while runs and runs[0][0] + end < self._now:
+                born, run = runs.popleft()
+                run.aging = bool(run.tokens or any(run.members))
+                if run.aging:
+                    older.append((born, run))
+                    self._age(run)
+        self._aging[-1].clear()
+        self._exposed += self._waiting
+
+    def _age(self, run: Run) -> None:
+        for members, cells in zip(run.members, self._cells, strict=True):
+            if members:
+                cells[run.cell + 1][run] = cells[run.cell].pop(run)
+        if run.tokens:
+            self._waiting[run.cell] -= run.tokens
+            self._waiting[run.cell + 1] += run.tokens
+        run.cell += 1
+
+    def _refit(self) -> None:
+        shape, a_return = (_CLASSES, _AGES), self._returned_tokens / self._returns
+        values = _values(
+            self._reused.reshape(shape) / a_return, self._exposed.reshape(shape) / a_return
+        )
+        values[_QUEUED, : bisect_right(_AGE_ENDS, _QUEUE_REQUESTS)] = values.max() * 2
+        self._values = values.ravel().tolist()
+        order = np.lexsort((-(np.arange(values.size) % _AGES), values.ravel())).tolist()
+        self._ranked = [[cells[cell] for cell in order] for cells in self._cells]
+        for counts in (self._reused, self._exposed):
+            counts *= 0.5 ** (_REFIT_REQUESTS / _HALF_LIFE_REQUESTS)
+
+    def _open_found(self) -> Run:
+        return self._start(super()._open_found(), _FOUND)
+
+    def _file(self, run: Run, tier: Tier) -> None:
+        if not run.aging:  # its request was slow to store anything
+            self._start(run, run.cell // _AGES)
+        super()._file(run, tier)
+        self._cells[tier][run.cell][run] = None
+
+    def _unfile(self, run: Run, tier: Tier) -> None:
+        super()._unfile(run, tier)
+        del self._cells[tier][run.cell][run]
+
+
+def _values(reused: np.ndarray, exposed: np.ndarray) -> np.ndarray:
+    """Each cell's best ratio of hits to holding time, from counts by class and age."""
+    pooled, guess = [], 1 / _AGE_ENDS[0]
+    for hits, held in zip(reused.sum(0).tolist(), exposed.sum(0).tolist(), strict=True):
+        pooled.append((hits + 0.25) / (held + 0.25 / guess))
+        guess = pooled[-1] * 0.7  # where nothing has been seen, older is worse
+    rate = (reused + _PRIOR_RETURNS) / (exposed + _PRIOR_RETURNS / np.array(pooled))
+    hazard = rate * _WIDTHS
+    before = hazard.cumsum(1) - hazard
+    # [class, age now, later age]: the chance of being used at the later age and no sooner.
+    alive = np.triu(np.exp(np.minimum(before[:, :, None] - before[:, None, :], 0)))
+    used = alive * -np.expm1(-hazard)[:, None, :]
+    return (used.cumsum(2) / np.maximum((used / rate[:, None, :]).cumsum(2), 1e-300)).max(2)

@@ -1,0 +1,1 @@
+"""Replays request traces through the production scheduler, on a virtual clock."""

@@ -1,0 +1,169 @@
+"""Plays vLLM's part: a queue, a batch of chunked prefills, and a `Planner` beside them."""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf
+
+import numpy as np
+
+from strata_vllm.config import Settings
+from strata_vllm.scheduler.planner import Planner
+from strata_vllm.scheduler.shape import Engine, Group, Sequence
+from strata_vllm.scheduler.tiers import Tiers
+from strata_vllm.simulator.machine import Gpu, Machine, Workers
+from strata_vllm.simulator.trace import Trace
+
+_STEP_TOKENS = 8192
+# Room for running requests, in the trace's longest prompts, where the prefix cache is smaller.
+_RUNNING_PROMPTS = 4
+# Background loads at a time, as `max_num_inflight_kv_loads` bounds them.
+_LOADS = 8
+# vLLM asks every waiting request each step. Asking only so many saves the time of a replay.
+_DEFERRED = 4
+
+
+@dataclass(frozen=True)
+class Result:
+    hit_rate: float
+    hit_tokens: dict[str, int]
+    disk_read_bytes: int
+    disk_written_bytes: int
+    ttft_mean_s: float
+    ttft_p50_s: float
+    ttft_p99_s: float
+    # The share of the replay that the GPU spent in steps. Near 1, TTFT is mostly queueing.
+    gpu_busy: float
+
+
+class Replay:
+    """A request ends with its first token, since traces do not identify generated blocks."""
+
+    def __init__(
+        self, trace: Trace, machine: Machine, placement: type[Tiers], settings: Settings
+    ) -> None:
+        self._trace, self._tokens_per_s = trace, machine.tokens_per_s
+        size = self._block_tokens = trace.block_tokens
+        cache_blocks = machine.gpu_size // (machine.token_bytes * size)
+        longest = max(len(request.hashes) for request in trace.requests) + 1
+        self._engine = Engine(
+            [Group(0, size)],
+            alignment_tokens=size,
+            gpu_blocks=max(cache_blocks, _RUNNING_PROMPTS * longest, 4 * _STEP_TOKENS // size),
+            step_tokens=_STEP_TOKENS,
+            prefix_caching=bool(cache_blocks),
+            # A trace's block stands for many of vLLM's, of which only the last is recomputed.
+            reserved_tokens=0,
+        )
+        self._gpu, self._workers = Gpu(cache_blocks), Workers(machine, size)
+        self._now = self._busy_s = 0.0
+        self.planner = Planner(
+            settings, self._engine, self._gpu, [self._workers.hello], lambda: self._now, placement
+        )
+        self._waiting: deque[Sequence] = deque()
+        self._loading: dict[str, Sequence] = {}
+        self._loaded: list[Sequence] = []
+        self._running: deque[Sequence] = deque()
+        self._held_blocks = 0
+        self._hits = Counter({"gpu": 0, "dram": 0, "disk": 0})
+        self._ttfts: list[float] = []
+
+    def run(self, on_progress: Callable[[int], object] = lambda finished: None) -> Result:
+        requests, arrived = self._trace.requests, 0
+        while len(self._ttfts) < len(requests) or self.planner.busy:
+            while arrived < len(requests) and requests[arrived].arrival_s <= self._now:
+                _, tokens, hashes = requests[arrived]
+                self._waiting.append(Sequence(str(arrived), hashes, tokens))
+                self.planner.arrive(self._waiting[-1])
+                arrived += 1
+            self._step(requests[arrived].arrival_s if arrived < len(requests) else inf)
+            on_progress(len(self._ttfts))
+        p50, p99 = np.percentile(self._ttfts, [50, 99]).tolist()
+        return Result(
+            hit_rate=self._hits.total() / self._trace.tokens,
+            hit_tokens=dict(self._hits),
+            disk_read_bytes=int(self.planner.counts["bytes", "disk_read"]),
+            disk_written_bytes=int(self.planner.counts["bytes", "disk_write"]),
+            ttft_mean_s=float(np.mean(self._ttfts)),
+            ttft_p50_s=p50,
+            ttft_p99_s=p99,
+            gpu_busy=self._busy_s / self._now,
+        )
+
+    def _step(self, next_arrival: float) -> None:
+        planner, workers = self.planner, self._workers
+        tokens = self._schedule()
+        compute_s = tokens / self._tokens_per_s
+        step_end = workers.run(planner.plan(), self._now, compute_s)
+        if tokens:
+            self._busy_s += step_end - self._now
+            self._now = step_end
+        elif (event := min(next_arrival, workers.next_answer_at)) < inf:
+            self._now = max(self._now, event)
+        report, loaded = workers.report(self._now)
+        if tokens:
+            report.steps.append((tokens, compute_s))
+        self._loaded += [self._loading.pop(name) for name in loaded]
+        while self._running and self._running[0].computed_tokens == self._running[0].prompt_tokens:
+            self._finish(self._running.popleft())
+        planner.hear(report)
+
+    def _schedule(self) -> int:
+        """Running requests go first, then loaded ones, then the queue. Returns the step's size."""
+        budget = _STEP_TOKENS
+        for sequence in self._running:
+            budget -= self._prefill(sequence, budget)
+        self._loaded.sort(key=lambda sequence: -int(sequence.id))
+        while budget and self._loaded:
+            sequence = self._loaded.pop()
+            self.planner.admit(sequence, sequence.prompt_tokens, 0)
+            budget -= self._start(sequence, budget)
+        deferred: list[Sequence] = []
+        while self._waiting and len(deferred) < _DEFERRED and self._fits(self._waiting[0]):
+            if not budget and len(self._loading) + len(self._loaded) >= _LOADS:
+                break
+            sequence = self._waiting.popleft()
+            if (tokens := self._try(sequence, budget)) is None:
+                deferred.append(sequence)
+            else:
+                budget -= tokens
+        self._waiting.extendleft(reversed(deferred))
+        return _STEP_TOKENS - budget
+
+    def _fits(self, sequence: Sequence) -> bool:
+        used = self._held_blocks + self._gpu.pinned
+        return used + len(sequence.hashes) < self._engine.gpu_blocks
+
+    def _try(self, sequence: Sequence, budget: int) -> int | None:
+        """Admits the request if it can go on, and returns the tokens that it takes of the step."""
+        local = self._gpu.cached_blocks(sequence.hashes) * self._block_tokens
+        offer = self.planner.lookup(sequence, local, sequence.prompt_tokens)
+        if offer is None:
+            return None
+        in_background = offer.tokens and not offer.layerwise
+        if not (budget or in_background):
+            return None
+        self._held_blocks += len(sequence.hashes) + 1
+        self._hits.update(self.planner.admit(sequence, sequence.prompt_tokens, offer.tokens))
+        self._hits["gpu"] += local
+        if in_background:
+            self._loading[sequence.id] = sequence
+            return 0
+        return self._start(sequence, budget)
+
+    def _start(self, sequence: Sequence, budget: int) -> int:
+        self._running.append(sequence)
+        sequence.computed_tokens = min(sequence.computed_tokens, sequence.prompt_tokens - 1)
+        return self._prefill(sequence, budget)
+
+    def _prefill(self, sequence: Sequence, budget: int) -> int:
+        tokens = min(budget, sequence.prompt_tokens - sequence.computed_tokens)
+        self.planner.advance(sequence, sequence.computed_tokens + tokens)
+        if self._engine.prefix_caching:
+            self._gpu.cache(sequence.hashes[: sequence.computed_tokens // self._block_tokens])
+        return tokens
+
+    def _finish(self, sequence: Sequence) -> None:
+        self.planner.finish(sequence, sequence.prompt_tokens)
+        self._held_blocks -= len(sequence.hashes) + 1
+        self._ttfts.append(self._now - self._trace.requests[int(sequence.id)].arrival_s)
