@@ -57,6 +57,20 @@ def gemma3(folder: Path, seed: int = 0, **overrides: Any) -> Path:
     return _save(folder, "gemma3_text", seed, settings | overrides)
 
 
+def gemma4(folder: Path, seed: int = 0, **overrides: Any) -> Path:
+    """Like `gemma3`, with two more layers that read the KV of earlier ones and store none."""
+    overrides = {"num_hidden_layers": 6} | overrides
+    settings = {
+        "sliding_window": 128,
+        "layer_types": _layer_types(overrides, "sliding_attention"),
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 64,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "hidden_size_per_layer_input": 16,
+    }
+    return _save(folder, "gemma4_text", seed, settings | overrides)
+
+
 def gpt_oss(folder: Path, seed: int = 0, **overrides: Any) -> Path:
     """Like `gemma3`, with attention sinks and experts."""
     settings = {

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter
 from vllm.triton_utils.dispatcher import register_kernels
+from vllm.v1.sample.ops import topk_topp_sampler as topk
 from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu.sample import logprob
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
@@ -23,6 +24,7 @@ def install() -> None:
             f"{gumbel_sample.__module__}.gumbel_sample": functools.partial(_sample, gumbel_sample),
             f"{logprob.__name__}.compute_token_logprobs": _token_logprobs,
             f"{logprob.__name__}._ranks_kernel": _ranks,
+            f"{topk.__name__}.apply_top_k_top_p": topk.apply_top_k_top_p_pytorch,
         }
     )
 
@@ -41,12 +43,30 @@ def _patch_builtins(namespace: Any, builder: Any, scope: Any) -> None:
 
 
 def _sample(
-    kernel: Any, logits: Tensor, requests: Tensor, temperature: Tensor, *args: Any, **kwargs: Any
+    kernel: Any,
+    logits: Tensor,
+    requests: Tensor,
+    temperature: Tensor,
+    seed: Tensor,
+    pos: Tensor,
+    apply_temperature: bool,
+    is_drafting: bool,
+    **options: Any,
 ) -> Tensor:
-    is_plain = kwargs.get("logits_cache") is None and kwargs.get("bias") is None
-    if is_plain and not temperature[requests.long()].any():
-        return logits.argmax(-1)
-    return kernel(logits, requests, temperature, *args, **kwargs)
+    """Gumbel-max sampling. A seed repeats its own tokens, though not those of a GPU."""
+    if options.get("logits_cache") is not None or options.get("bias") is not None:
+        arguments = logits, requests, temperature, seed, pos, apply_temperature, is_drafting
+        return kernel(*arguments, **options)
+    sampled = logits.argmax(-1)
+    for row, request in enumerate(requests.tolist()):
+        if request >= 0 and temperature[request] > 0:
+            stream = hash((int(seed[request]), int(pos[row]), is_drafting))
+            noise = torch.empty(logits.shape[1]).exponential_(
+                generator=torch.Generator().manual_seed(stream)
+            )
+            scale = temperature[request] if apply_temperature else 1
+            sampled[row] = (logits[row] / scale - noise.log()).argmax()
+    return sampled
 
 
 def _token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:

@@ -46,11 +46,6 @@ class TorchCpuPlatform(CpuPlatform):
         return "strata_vllm.cpu_engine.attention.SdpaBackend"
 
     @classmethod
-    def get_device_communicator_cls(cls) -> str:
-        package = "vllm.distributed.device_communicators"
-        return f"{package}.base_device_communicator.DeviceCommunicatorBase"
-
-    @classmethod
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
         """Skips the CPU platform's own choice, for the block size that a GPU would get."""
         super(CpuPlatform, cls).update_block_size_for_backend(vllm_config)
@@ -61,6 +56,13 @@ class TorchCpuPlatform(CpuPlatform):
         # vllm.config loads the platform while it is itself being imported.
         from vllm.config import CompilationMode
 
+        model = vllm_config.model_config
+        if (
+            model is not None
+            and model.is_moe
+            and vllm_config.parallel_config.data_parallel_size > 1
+        ):
+            raise NotImplementedError("Strata's CPU engine cannot spread experts over engines")
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "strata_vllm.cpu_engine.worker.TorchCpuWorker"
         vllm_config.parallel_config.disable_custom_all_reduce = True

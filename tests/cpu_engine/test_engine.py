@@ -20,6 +20,7 @@ def slow(name, model, *args):
         pytest.param(models.gemma3, (), id="sliding-window"),
         slow("convolution", models.lfm2),
         slow("delta-rule", models.qwen3_next),
+        slow("kv-sharing", models.gemma4),
         slow("sinks-and-experts", models.gpt_oss),
         slow("mla-context-parallel", models.deepseek, "-tp", 2, "-dcp", 2),
         slow("pipeline-parallel", models.llama, "-pp", 2),
