@@ -1,10 +1,18 @@
 """Strata: a vLLM KV connector that keeps long prompts in pinned DRAM and on NVMe."""
 
+import logging
+
+# Under vLLM's logger, to share its format and its handlers.
+logger = logging.getLogger("vllm.strata")
+
 
 def register() -> None:
     """vLLM's plugin hook: makes the connector known by its name alone."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+    from strata_vllm.adapter.reach import remember_data_parallel_size
+
     KVConnectorFactory.register_connector(
         "StrataConnector", "strata_vllm.connector", "StrataConnector"
     )
+    remember_data_parallel_size()

@@ -188,3 +188,5 @@ class Hello:
     disk_bytes: int
     groups: dict[int, GroupCost]
     files: list[Found | Lost] = field(default_factory=list)
+    # For the log: how each folder is reached, and why.
+    io_paths: str = ""

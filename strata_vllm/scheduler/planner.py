@@ -55,6 +55,8 @@ class Planner:
         room = _size_groups(engine, hellos)
         placement = placement or PLACEMENTS[settings.placement]
         self.tiers = placement(self.index, self.jobs, self.counts, room, engine)
+        # What a slot takes over all the pools of the engine.
+        self.slot_bytes = sum(hello.slot_bytes for hello in hellos if hello.shard is not None)
         self.costs = Costs(clock)
         self.saves = Saves(engine, gpu, self.tiers)
         self.loads = Loads(settings, engine, gpu, self.tiers, self.costs)
@@ -155,7 +157,7 @@ class Planner:
 
     def advance(self, sequence: Sequence, computed_tokens: int, final: bool = False) -> None:
         """Once the step being planned has run, the request has KV for that many tokens."""
-        if sequence not in self._admitted or sequence in self.loads.parked:
+        if not self.is_running(sequence):
             return
         sequence.computed_tokens = computed_tokens
         if sequence.salt is None and sequence.revisions == self._salts.revisions:
@@ -163,6 +165,9 @@ class Planner:
         self.saves.consider(sequence, self._clock(), final, crowded=len(self._live) > 1)
         if computed_tokens >= sequence.prompt_tokens:
             self.prefilling.pop(sequence, None)
+
+    def is_running(self, sequence: Sequence) -> bool:
+        return sequence in self._admitted and sequence not in self.loads.parked
 
     def requeue(self, sequence: Sequence) -> None:
         """The request lost its blocks, to preemption or to a failed load."""

@@ -1,0 +1,1 @@
+"""The half that acts: it carries out each plan on its own threads, beside the model."""

@@ -1,0 +1,1 @@
+"""Translates between vLLM's objects and the plain values of the two halves."""

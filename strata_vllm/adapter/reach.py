@@ -1,0 +1,69 @@
+"""What Strata needs of vLLM that the connector interface does not hand over.
+
+Everything here leans on vLLM's internals, and is why the tested version is checked at start.
+"""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_DATA_PARALLEL = "STRATA_DATA_PARALLEL"
+
+
+def _callers() -> Iterator[dict[str, Any]]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame.f_locals
+
+
+def recompute_failed_loads(vllm_config: Any) -> None:
+    """vLLM's default is to fail the request.
+
+    MultiConnector hands its children a copy of the config, so the caller's is changed too.
+    """
+    configs = [vllm_config, *(names.get("vllm_config") for names in _callers())]
+    for config in configs:
+        if transfer := getattr(config, "kv_transfer_config", None):
+            transfer.kv_load_failure_policy = "recompute"
+
+
+def model_runner() -> Any:
+    """The runner of the worker that is calling a hook. Only it knows the weights in use."""
+    for names in _callers():
+        if runner := getattr(names.get("self"), "model_runner", None):
+            return runner
+    raise RuntimeError("Strata was not started by a vLLM worker")
+
+
+def call_after(owner: Any, method: str, then: Callable[[Any], Any]) -> None:
+    """Passes each result of the method through `then`."""
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return then(original(*args, **kwargs))
+
+    setattr(owner, method, wrapper)
+
+
+def remember_data_parallel_size() -> None:
+    """The engines of a dense model are each told that they are alone, yet share one budget."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    def remember(config: Any) -> Any:
+        if config.kv_transfer_config:
+            parallel = config.parallel_config
+            sizes = parallel.data_parallel_size, parallel.data_parallel_size_local
+            os.environ[_DATA_PARALLEL] = "{} {}".format(*sizes)
+        return config
+
+    call_after(EngineArgs, "create_engine_config", remember)
+
+
+def data_parallel_sizes(parallel: Any) -> tuple[int, int]:
+    """The server's engines, and how many of them are on this machine."""
+    known = f"{parallel.data_parallel_size} {parallel.data_parallel_size_local}"
+    engines, local = map(int, os.environ.get(_DATA_PARALLEL, known).split())
+    return engines, max(local, 1)

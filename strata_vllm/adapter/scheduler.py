@@ -1,0 +1,230 @@
+"""vLLM's requests, block pool and steps, as the planner sees them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.utils import get_max_offload_tokens
+from vllm.v1.core.kv_cache_utils import is_mamba_group, resolve_kv_cache_block_sizes
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from strata_vllm import logger
+from strata_vllm.adapter.reach import call_after
+from strata_vllm.config import Settings, format_size
+from strata_vllm.protocol import BASE_MODEL, Hello, Plan, Report
+from strata_vllm.scheduler.planner import Planner
+from strata_vllm.scheduler.shape import Engine, Group, Sequence
+
+# A decoding request fills a block only now and then, so it is looked at every so many steps.
+_DECODE_SWEEP_STEPS = 64
+_SOURCES = {"dram": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
+
+
+class VllmPool:
+    def __init__(self, manager: Any) -> None:
+        self._pool = manager.block_pool
+        self._managers = manager.coordinator.single_type_managers
+
+    def blocks(self, request_id: str, group: int, first: int, stop: int) -> list[int]:
+        table = self._managers[group].req_to_blocks.get(request_id, ())[first:stop]
+        return [block.block_id for block in table] + [0] * (stop - first - len(table))
+
+    def holds(self, group: int, block_hash: bytes) -> bool:
+        return self._pool.get_cached_block(block_hash, [group]) is not None
+
+    def pin(self, blocks: list[int]) -> None:
+        self._pool.touch([self._pool.blocks[block] for block in blocks])
+
+    def unpin(self, blocks: list[int]) -> None:
+        self._pool.free_blocks(self._pool.blocks[block] for block in reversed(blocks))
+
+    def forget_all(self) -> None:
+        self._pool.evict_blocks({b.block_id for b in self._pool.blocks if b.block_hash})
+
+
+class SchedulerAdapter:
+    planner: Planner
+
+    def __init__(
+        self, settings: Settings, vllm_config: Any, kv_cache_config: Any, manager: Any
+    ) -> None:
+        self._settings, self._manager = settings, manager
+        self._managers = manager.coordinator.single_type_managers
+        self._engine = _describe(vllm_config, kv_cache_config, self._managers)
+        self._groups = {group.id: group for group in self._engine.groups}
+        self._pool = VllmPool(manager)
+        self.requests: dict[str, tuple[Any, Sequence]] = {}
+        self._may_load: set[str] = set()
+        self._hits: dict[str, int] = {}
+        self._steps = 0
+        call_after(manager, "reset_prefix_cache", self._after_gpu_reset)
+
+    def greet(self, hellos: Iterable[Hello]) -> None:
+        ranked = sorted(hellos, key=lambda hello: hello.rank)
+        if hasattr(self, "planner"):
+            self.planner.greet(ranked)
+        else:
+            self.planner = Planner(self._settings, self._engine, self._pool, ranked)
+            logger.info("Strata: %s", _summary(self._settings, self._engine, self.planner, ranked))
+
+    def arrive(self, request: Any) -> None:
+        lora = request.lora_request
+        sequence = Sequence(
+            request.request_id,
+            request.block_hashes,
+            request.num_prompt_tokens,
+            adapter=lora.lora_int_id if lora else BASE_MODEL,
+            may_load=not request.skip_reading_external_kv,
+        )
+        if (limit := _store_limit(request)) is not None:
+            sequence.store_tokens = limit
+        self.requests[sequence.id] = request, sequence
+        if self.planner.arrive(sequence) and self._settings.layerwise != "always":
+            self._may_load.add(sequence.id)
+
+    def may_load_async(self, request: Any) -> bool:
+        return request.request_id in self._may_load
+
+    def lookup(self, request: Any, local: int) -> tuple[int | None, bool]:
+        sequence = self.requests[request.request_id][1]
+        sequence.may_load = not request.skip_reading_external_kv
+        sequence.junction_tokens = request.shared_prefix_boundary
+        if (offer := self.planner.lookup(sequence, local, request.num_tokens)) is None:
+            return None, False
+        self._share_junction(request, sequence)
+        return offer.tokens, offer.tokens > 0 and not offer.layerwise
+
+    def admit(self, request: Any, external: int) -> None:
+        sequence = self.requests[request.request_id][1]
+        self._hits = self.planner.admit(sequence, request.num_tokens, external)
+
+    def hit_sources(self) -> dict[Any, int]:
+        """Of the request that was just admitted."""
+        return {_SOURCES[tier]: tokens for tier, tokens in self._hits.items() if tokens}
+
+    def plan(self, output: Any) -> Plan:
+        planner, scheduled = self.planner, output.num_scheduled_tokens
+        for request_id in output.preempted_req_ids or ():
+            if request_id in self.requests and request_id not in scheduled:
+                planner.requeue(self.requests[request_id][1])
+        self._steps += 1
+        prefills = [sequence.id for sequence in planner.prefilling if sequence.id in scheduled]
+        for request_id in prefills if self._steps % _DECODE_SWEEP_STEPS else scheduled:
+            request, sequence = self.requests[request_id]
+            # Draft tokens are scheduled too, but are not the request's until they are accepted.
+            computed = min(request.num_computed_tokens + scheduled[request_id], request.num_tokens)
+            planner.advance(sequence, computed)
+        for sequence in planner.prefilling:
+            self._share_junction(self.requests[sequence.id][0], sequence)
+        for request_id, offers in output.kv_connector_block_state.boundary_state_offloads.items():
+            for group, block, tokens in offers if request_id in self.requests else ():
+                self._offer_state(self.requests[request_id][1], group, tokens, block)
+        plan = planner.plan()
+        plan.timed_tokens = output.total_num_scheduled_tokens if prefills else 0
+        return plan
+
+    def hear(self, report: Report | None) -> None:
+        if report:
+            self.planner.hear(report)
+
+    def finish(self, request: Any) -> None:
+        _, sequence = self.requests.pop(request.request_id)
+        self._may_load.discard(sequence.id)
+        in_flight = request.num_in_flight_tokens - request.num_stale_output_tokens
+        computed = max(0, min(request.num_computed_tokens - in_flight, request.num_tokens))
+        for group in self._engine.groups:
+            if group.offered_only and self.planner.is_running(sequence):
+                self._offer_last_state(sequence, group, computed)
+        self.planner.finish(sequence, computed)
+
+    def _offer_last_state(self, sequence: Sequence, group: Group, computed: int) -> None:
+        """vLLM holds the state at the last boundary that decoding crossed, for the next turn."""
+        manager = self._managers[group.id]
+        if manager.keep_decode_resume_state:
+            at = manager._decode_resume_block_idx(sequence.id, computed, sequence.prompt_tokens)
+            if at is not None and (
+                block := self._pool.blocks(sequence.id, group.id, at, at + 1)[0]
+            ):
+                self._offer_state(sequence, group.id, (at + 1) * group.block_tokens, block)
+
+    def _offer_state(self, sequence: Sequence, group: int, tokens: int, block: int) -> None:
+        if group in self._groups:
+            self.planner.saves.offer_state(sequence, self._groups[group], tokens, block)
+
+    def _share_junction(self, request: Any, sequence: Sequence) -> None:
+        """Has vLLM checkpoint its window and state groups where a stored prefix forks."""
+        if sequence.junction_tokens and len(self._managers) > 1:
+            request.shared_prefix_boundary = sequence.junction_tokens
+
+    def _after_gpu_reset(self, succeeded: bool) -> bool:
+        self.planner.doubt_weights()
+        if not succeeded and self.planner.saves.pinned_blocks:
+            # vLLM refuses while any block is held. Saves need their blocks' bytes, not their names.
+            if any(blocks for m in self._managers for blocks in m.req_to_blocks.values()):
+                return False
+            self._pool.forget_all()
+            return True
+        return succeeded
+
+
+def _summary(settings: Settings, engine: Engine, planner: Planner, hellos: list[Hello]) -> str:
+    room = planner.tiers.room
+    # Windows and states take a fixed room a prompt, so full attention sets the room a token.
+    groups = [group for group in engine.groups if group.dense] or engine.groups
+    dram_tokens = room.slots / sum(1 / group.block_tokens for group in groups)
+    disk_tokens = room.disk_bytes / sum(g.disk_block_bytes / g.block_tokens for g in groups)
+
+    def size(size: int, tokens: float) -> str:
+        return f"{format_size(size)} ({size} bytes, {round(tokens)} tokens)"
+
+    disk = "no disk tier"
+    if room.disk_bytes:
+        disk = f"disk {size(room.disk_bytes, disk_tokens)} in {hellos[0].io_paths}"
+    layerwise = settings.layerwise if engine.can_layerwise else "never for this model"
+    dram = size(room.slots * planner.slot_bytes, dram_tokens)
+    return f"DRAM {dram}; {disk}; placement {settings.placement}; layerwise {layerwise}"
+
+
+def _store_limit(request: Any) -> int | None:
+    params = request.kv_transfer_params or {}
+    # Streamed input rewrites tokens that already have hashes.
+    if request.resumable:
+        return 0
+    if params.get("max_offload_tokens") is None:
+        return None
+    # Whoever mistypes a limit meant to store less.
+    return get_max_offload_tokens(params) or 0
+
+
+def _describe(vllm_config: Any, kv_cache_config: Any, managers: list[Any]) -> Engine:
+    alignment, hash_tokens = resolve_kv_cache_block_sizes(kv_cache_config, vllm_config)
+    groups = []
+    for group_id in kv_cache_config.prefix_cacheable_group_ids:
+        manager = managers[group_id]
+        dense = isinstance(manager, FullAttentionManager)
+        groups.append(
+            Group(
+                group_id,
+                manager.block_size,
+                manager.block_size // hash_tokens,
+                skipped_tokens=None if dense else _never_negative(manager.get_num_skipped_tokens),
+                offered_only=is_mamba_group(kv_cache_config.kv_cache_groups[group_id]),
+            )
+        )
+    return Engine(
+        groups,
+        alignment_tokens=alignment,
+        gpu_blocks=kv_cache_config.num_blocks,
+        step_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
+        prefix_caching=vllm_config.cache_config.enable_prefix_caching,
+        # vLLM can recompute a failed layer-wise load only for one group, and zeroing would race it.
+        can_layerwise=len(managers) == 1
+        and not groups[0].offered_only
+        and not kv_cache_config.needs_kv_cache_zeroing
+        and vllm_config.parallel_config.pipeline_parallel_size == 1,
+        reserved_tokens=max(1, vllm_config.num_hash_lookahead_tokens),
+    )
+
+
+def _never_negative(skipped: Callable[[int], int]) -> Callable[[int], int]:
+    return lambda tokens: max(0, skipped(tokens))

@@ -1,0 +1,54 @@
+"""The CPU engine's device. Work runs at once, in the thread that queues it."""
+
+import time
+
+from strata_vllm.device import Event, host
+from strata_vllm.device.pages import Buffer, Checksums, Pages, host_buffer
+
+
+class CpuEvent:
+    def __init__(self) -> None:
+        self._at = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, end: "CpuEvent") -> float:
+        return (end._at - self._at) * 1e3
+
+
+class CpuStream:
+    def copy(self, pages: Pages) -> None:
+        host.copy_pages(pages)
+
+    def record(self) -> Event:
+        return CpuEvent()
+
+    def checksum(self, pages: Pages, over_link: bool = True) -> Checksums:
+        return host.copy_pages(pages)
+
+
+class CpuDevice:
+    is_gpu = False
+    index = 0
+
+    def stream(self) -> CpuStream:
+        return CpuStream()
+
+    def mark(self, timing: bool = False) -> Event:
+        return CpuEvent()
+
+    def wait(self, event: Event) -> None:
+        pass
+
+    def pin(self, address: int, size: int) -> bool:
+        return True
+
+    def unpin(self, address: int) -> None:
+        pass
+
+    def buffer(self, size: int) -> Buffer:
+        return host_buffer(size)

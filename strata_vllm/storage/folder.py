@@ -1,0 +1,239 @@
+"""A cache folder under one budget, shared by any number of ranks, models and servers.
+
+The files are the only catalogue. Changes are made under `flock` on one small file, which also
+holds a random token for each subfolder: whoever changes a subfolder changes its token, so that
+the others list only what has changed.
+"""
+
+import contextlib
+import errno
+import fcntl
+import heapq
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from strata_vllm.device.pages import SECTOR
+from strata_vllm.storage.extent import Damaged, FileId, NewerFormat, check_preamble
+
+_BUCKETS = 64
+_TOKEN_BYTES = 8
+_LOCK_NAME = "strata.lock"
+_LOCK_TIMEOUT_S = 5.0
+_TEMPORARY = re.compile(r"(.+)\.[0-9a-f]{16}\.tmp")
+# What the subfolders and the lock take, and a file's entry in its subfolder.
+FOLDER_OVERHEAD_BYTES = (_BUCKETS + 2) * SECTOR
+_ENTRY_BYTES = 256
+
+
+def open_extent(path: Path, flags: int = os.O_RDONLY) -> int:
+    """Never follows a link, and never waits on a pipe that has taken a file's name."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+
+
+class Folder:
+    """Safe to use from several threads. Only files with Strata's own names are ever touched."""
+
+    def __init__(self, root: Path, on_change: Callable[[str, bool], None] | None = None) -> None:
+        """`on_change` hears of each file that is found (True) or gone (False), in order."""
+        self.root = root
+        self.limit = 1 << 62
+        self.used = FOLDER_OVERHEAD_BYTES
+        self.mutex = threading.RLock()
+        self._on_change = on_change or (lambda name, found: None)
+        self._sizes: list[dict[str, int]] = [{} for _ in range(_BUCKETS)]
+        self._tokens: list[bytes | None] = [None] * _BUCKETS
+        self._temporaries: set[str] = set()
+        self._oldest: list[tuple[float, str]] = []
+
+    def path(self, name: str) -> Path:
+        return self.root / f"{_bucket(name):02x}/{name}"
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._sizes[_bucket(name)]
+
+    def names(self) -> list[str]:
+        """The published files, as of the last refresh."""
+        with self.mutex:
+            return [name for sizes in self._sizes for name in sizes.keys() - self._temporaries]
+
+    def refresh(self, everything: bool = False) -> None:
+        """Catches up with other processes. `everything` also finds what was changed by hand."""
+        with self.mutex:
+            try:
+                tokens = (self.root / _LOCK_NAME).read_bytes()
+            except FileNotFoundError:
+                tokens = b""
+            tokens = tokens.ljust(_BUCKETS * _TOKEN_BYTES, b"\0")
+            for bucket in range(_BUCKETS):
+                token = tokens[bucket * _TOKEN_BYTES :][:_TOKEN_BYTES]
+                if everything or token != self._tokens[bucket]:
+                    self._list(bucket)
+                    self._tokens[bucket] = token
+
+    def tidy(self) -> None:
+        """Removes what dead writers left, and what exceeds the limit."""
+        with self._locked() as lock:
+            self._make_room(lock, 0)
+
+    @contextlib.contextmanager
+    def create(self, name: str, size: int, used_at: float) -> Iterator[tuple[int, Path]]:
+        """Reserves `size` bytes as a temporary file, and publishes it if the block ends well."""
+        temporary = f"{name}.{os.urandom(8).hex()}.tmp"
+        path = self.path(temporary)
+        with contextlib.ExitStack() as cleanup:
+            with self._locked() as lock:
+                self._make_room(lock, size + _ENTRY_BYTES)
+                with self._changing(lock, name):
+                    path.parent.mkdir(0o700, exist_ok=True)
+                    fd = open_extent(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+                    cleanup.callback(self._discard, temporary)
+                    cleanup.callback(os.close, fd)
+                    # Held until the end: a temporary file that can be locked has lost its writer.
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    os.ftruncate(fd, size)
+                self._note(temporary, size, used_at)
+            yield fd, path
+            os.utime(fd, (used_at, used_at))
+            with self._locked() as lock, self._changing(lock, name):
+                path.rename(self.path(name))
+                self._forget(temporary)
+                self._note(name, size, used_at)
+
+    def remove(self, names: Iterable[str]) -> list[str]:
+        """Returns those that were removed. A file of a newer format stays."""
+        with self._locked() as lock:
+            return [name for name in names if name in self and self._unlink(lock, name)]
+
+    def touch(self, name: str, used_at: float) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(self.path(name), (used_at, used_at), follow_symlinks=False)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[int]:
+        deadline = time.monotonic() + _LOCK_TIMEOUT_S
+        with self.mutex, contextlib.ExitStack() as cleanup:
+            self.root.mkdir(0o700, exist_ok=True)
+            lock = open_extent(self.root / _LOCK_NAME, os.O_RDWR | os.O_CREAT)
+            cleanup.callback(os.close, lock)
+            while not _try_lock(lock):
+                if time.monotonic() > deadline:
+                    raise OSError(errno.EBUSY, f"another process keeps {_LOCK_NAME} locked")
+                time.sleep(0.002)
+            # A forked child may share the descriptor, so closing it is not enough.
+            cleanup.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+            self.refresh()
+            yield lock
+
+    @contextlib.contextmanager
+    def _changing(self, lock: int, name: str) -> Iterator[None]:
+        """A new token before, in case of a crash, and after, for those who list meanwhile."""
+        bucket, token = _bucket(name), os.urandom(_TOKEN_BYTES)
+        os.pwrite(lock, os.urandom(_TOKEN_BYTES), bucket * _TOKEN_BYTES)
+        yield
+        os.pwrite(lock, token, bucket * _TOKEN_BYTES)
+        self._tokens[bucket] = token
+
+    def _make_room(self, lock: int, size: int) -> None:
+        for name in list(self._temporaries):
+            if _is_abandoned(self.path(name)):
+                self._unlink(lock, name)
+        # Others may have filled the drive beneath the limit.
+        volume = os.statvfs(self.root)
+        limit = min(self.limit, self.used + volume.f_bavail * volume.f_frsize)
+        while self.used + size > limit and self._oldest and size <= limit:
+            listed_at, name = heapq.heappop(self._oldest)
+            if name not in self:
+                continue
+            with contextlib.suppress(FileNotFoundError):
+                if (used_at := self.path(name).lstat().st_mtime) > listed_at + 1e-6:
+                    heapq.heappush(self._oldest, (used_at, name))
+                    continue
+            self._unlink(lock, name)
+        if size and self.used + size > limit:
+            raise OSError(errno.ENOSPC, f"no room for {size} bytes")
+
+    def _unlink(self, lock: int, name: str) -> bool:
+        if name not in self._temporaries and _is_newer(self.path(name)):
+            return False
+        with self._changing(lock, name):
+            self.path(name).unlink(missing_ok=True)
+        self._forget(name)
+        return True
+
+    def _discard(self, temporary: str) -> None:
+        with self.mutex:
+            if temporary in self or self.path(temporary).exists():
+                self.path(temporary).unlink(missing_ok=True)
+                self._forget(temporary)
+
+    def _list(self, bucket: int) -> None:
+        try:
+            with os.scandir(self.root / f"{bucket:02x}") as listing:
+                entries = {e.name: e for e in listing if e.is_file(follow_symlinks=False)}
+        except (FileNotFoundError, NotADirectoryError):
+            entries = {}
+        known = self._sizes[bucket]
+        for name in known.keys() - entries.keys():
+            self._forget(name)
+        # A temporary file may have been seen before it had its size.
+        for name in entries.keys() - (known.keys() - self._temporaries):
+            temporary = _TEMPORARY.fullmatch(name)
+            if FileId.parse(temporary[1] if temporary else name) and _bucket(name) == bucket:
+                with contextlib.suppress(FileNotFoundError):
+                    status = entries[name].stat(follow_symlinks=False)
+                    self._note(name, status.st_size, status.st_mtime)
+                    if not temporary:
+                        self._on_change(name, True)
+
+    def _note(self, name: str, size: int, used_at: float) -> None:
+        sizes = self._sizes[_bucket(name)]
+        self.used += size + _ENTRY_BYTES - sizes.get(name, 0)
+        sizes[name] = size + _ENTRY_BYTES
+        if name.endswith(".tmp"):
+            self._temporaries.add(name)
+            return
+        heapq.heappush(self._oldest, (used_at, name))
+        if len(self._oldest) % 1024 == 0 and len(self._oldest) > 2 * sum(map(len, self._sizes)):
+            latest = {name: at for at, name in sorted(self._oldest) if name in self}
+            self._oldest = sorted((at, name) for name, at in latest.items())
+
+    def _forget(self, name: str) -> None:
+        size = self._sizes[_bucket(name)].pop(name, 0)
+        self.used -= size
+        if name in self._temporaries:
+            self._temporaries.remove(name)
+        elif size:
+            self._on_change(name, False)
+
+
+def _bucket(name: str) -> int:
+    return int(name[:2], 16) % _BUCKETS
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _is_abandoned(temporary: Path) -> bool:
+    try:
+        with open(open_extent(temporary, os.O_RDWR), "rb", 0) as file:
+            return _try_lock(file.fileno())
+    except FileNotFoundError:
+        return True
+
+
+def _is_newer(path: Path) -> bool:
+    try:
+        with open(open_extent(path), "rb", 0) as file:
+            check_preamble(file.read(SECTOR))
+    except (Damaged, OSError) as error:
+        return isinstance(error, NewerFormat)
+    return False

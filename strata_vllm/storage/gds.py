@@ -1,0 +1,112 @@
+"""Transfers between a file and GPU memory through kvikio, and the proof that they are direct."""
+
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from strata_vllm.storage.extent import Damaged
+
+# kvikio and cuFile each fall back to POSIX in silence unless told not to, before they start.
+_NO_FALLBACK = {"KVIKIO_COMPAT_MODE": "OFF", "CUFILE_ALLOW_COMPAT_MODE": "false"}
+_PROBE_TIMEOUT_S = 60
+_PROBE_BYTES = 1 << 20
+
+
+class GdsRefused(Exception):
+    """cuFile failed, which says nothing against the file."""
+
+
+class GdsFile:
+    """Calls block, without the GIL, in the caller's thread."""
+
+    def __init__(self, path: Path, mode: str) -> None:
+        self._file = _call(_kvikio().CuFile, path, mode)
+
+    def read(self, data: Any, offset: int) -> None:
+        if _call(self._file.raw_read, data, len(data), offset) != len(data):
+            raise Damaged("wrong_size", "it was cut short")
+
+    def write(self, data: Any, offset: int) -> None:
+        if _call(self._file.raw_write, data, len(data), offset) != len(data):
+            raise GdsRefused("a write was cut short")
+
+    def close(self) -> None:
+        _call(self._file.close)
+
+
+def register(data: Any) -> None:
+    """Lets the drive reach the buffer with no bounce through cuFile's own."""
+    _call(_kvikio().memory_register, data)
+
+
+def probe(folder: str, gpu: int | None) -> str | None:
+    """Why GPUDirect Storage does not work in the folder, or None if it does.
+
+    The trial runs in a child process, since cuFile can hang or abort where it is not set up.
+    """
+    if gpu is None:
+        return "there is no GPU"
+    if not importlib.util.find_spec("kvikio"):
+        return "kvikio is not installed (install strata-vllm[gds])"
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", __name__, folder, str(gpu)],
+            env={"CUFILE_LOGFILE_PATH": os.devnull, **os.environ, **_NO_FALLBACK},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PROBE_TIMEOUT_S,
+        )
+    except subprocess.TimeoutExpired:
+        return f"cuFile did not answer in {_PROBE_TIMEOUT_S} s"
+    if child.returncode < 0:
+        return f"cuFile crashed with {signal.Signals(-child.returncode).name}"
+    if child.returncode:
+        return (child.stderr.strip().splitlines() or [f"exit status {child.returncode}"])[-1]
+    return None
+
+
+def _kvikio() -> Any:
+    os.environ.update(_NO_FALLBACK)
+    import kvikio
+
+    return kvikio
+
+
+def _call(function: Any, *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except (RuntimeError, OSError) as error:
+        raise GdsRefused(" ".join(str(error).split())) from None
+
+
+def _round_trip(folder: str, gpu: int) -> None:
+    import cupy
+    from kvikio import cufile_driver
+
+    cupy.cuda.Device(gpu).use()
+    sent = os.urandom(_PROBE_BYTES)
+    data = cupy.frombuffer(sent, cupy.uint8)
+    _call(cufile_driver.driver_open)
+    if cufile_driver.get("allow_compat_mode"):
+        raise GdsRefused("cuFile insists on its POSIX fallback: unset it in cufile.json")
+    register(data)
+    with tempfile.NamedTemporaryFile(dir=folder, prefix="strata-probe-") as scratch:
+        scratch.truncate(_PROBE_BYTES)
+        file = GdsFile(Path(scratch.name), "r+")
+        file.write(data, 0)
+        data.set(cupy.asnumpy(data)[::-1].copy())
+        file.read(data, 0)
+        file.close()
+    if data.get().tobytes() != sent:
+        raise GdsRefused("cuFile read back other bytes than it wrote")
+
+
+if __name__ == "__main__":
+    _round_trip(sys.argv[1], int(sys.argv[2]))
+    os._exit(0)  # cuFile has crashed in its exit handlers, after working well

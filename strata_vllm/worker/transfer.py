@@ -1,0 +1,76 @@
+"""One job's progress on this rank, shared by the threads that work on it."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+from strata_vllm.device import Event
+from strata_vllm.protocol import Job
+
+
+class Cancelled(Exception):
+    """The transfer has already failed, and its memory may belong to someone else by now."""
+
+
+class Transfer:
+    """Counts down the pages that each layer still lacks."""
+
+    def __init__(self, job: Job, pages_by_layer: list[int]) -> None:
+        self.job = job
+        self.started_at = time.monotonic()
+        self.failed = False
+        self.bad: set[str] = set()
+        self._missing = pages_by_layer
+        self._events: dict[int, Event] = {}
+        self._copying = 0
+        self._changed = threading.Condition()
+
+    @property
+    def ended(self) -> bool:
+        """Once true, no thread touches the job's blocks or slots again."""
+        with self._changed:
+            return not self._copying and (self.failed or not any(self._missing))
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        """Surrounds every access to the job's memory. Never hold it while waiting for a disk."""
+        with self._changed:
+            if self.failed:
+                raise Cancelled
+            self._copying += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._copying -= 1
+                if self.failed:
+                    self._changed.notify_all()
+
+    def arrived(self, layers: slice, pages: int, event: Event | None = None) -> None:
+        """That many pages of each layer are in place, or will be at `event`."""
+        with self._changed:
+            for layer in range(*layers.indices(len(self._missing))):
+                self._missing[layer] -= pages
+                if event:
+                    self._events[layer] = event
+                if not self._missing[layer]:
+                    self._changed.notify_all()
+
+    def fail(self, bad: str | None = None) -> None:
+        """`bad` names an extent whose file is to blame."""
+        with self._changed:
+            if bad:
+                self.bad.add(bad)
+            self.failed = True
+            self._changed.notify_all()
+
+    def wait_for_layer(self, layer: int, timeout_s: float) -> bool:
+        """True once the layer is in place behind `event(layer)`, or the transfer has stopped."""
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: not (self._copying if self.failed else self._missing[layer]), timeout_s
+            )
+
+    def event(self, layer: int) -> Event | None:
+        return self._events.get(layer)
