@@ -10,9 +10,9 @@ def register() -> None:
     """vLLM's plugin hook: makes the connector known by its name alone."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    from strata_vllm.adapter.reach import remember_data_parallel_size
+    from strata_vllm.adapter.reach import prepare_servers
 
     KVConnectorFactory.register_connector(
         "StrataConnector", "strata_vllm.connector", "StrataConnector"
     )
-    remember_data_parallel_size()
+    prepare_servers()

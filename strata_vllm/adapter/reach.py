@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _DATA_PARALLEL = "STRATA_DATA_PARALLEL"
+# Within the 10 s that Docker allows.
+_SHUTDOWN_S = 5
 
 
 def _callers() -> Iterator[dict[str, Any]]:
@@ -48,18 +50,23 @@ def call_after(owner: Any, method: str, then: Callable[[Any], Any]) -> None:
     setattr(owner, method, wrapper)
 
 
-def remember_data_parallel_size() -> None:
-    """The engines of a dense model are each told that they are alone, yet share one budget."""
+def prepare_servers() -> None:
+    """Sees each server's config before its engines start, which no connector hook does."""
     from vllm.engine.arg_utils import EngineArgs
 
-    def remember(config: Any) -> Any:
-        if config.kv_transfer_config:
-            parallel = config.parallel_config
-            sizes = parallel.data_parallel_size, parallel.data_parallel_size_local
-            os.environ[_DATA_PARALLEL] = "{} {}".format(*sizes)
-        return config
+    call_after(EngineArgs, "create_engine_config", _prepare)
 
-    call_after(EngineArgs, "create_engine_config", remember)
+
+def _prepare(config: Any) -> Any:
+    transfer, parallel = config.kv_transfer_config, config.parallel_config
+    if transfer and transfer.has_connector("StrataConnector"):
+        # The engines of a dense model are each told that they are alone, yet share one budget.
+        sizes = parallel.data_parallel_size, parallel.data_parallel_size_local
+        os.environ[_DATA_PARALLEL] = "{} {}".format(*sizes)
+        # By default SIGTERM kills the engine at once, and the last answers' blocks with it.
+        if "disk" in str(transfer.kv_connector_extra_config).lower():
+            config.shutdown_timeout = config.shutdown_timeout or _SHUTDOWN_S
+    return config
 
 
 def data_parallel_sizes(parallel: Any) -> tuple[int, int]:
