@@ -88,7 +88,7 @@ def read_records(path: Path, block_tokens: int) -> Iterator[Record]:
     for number, line in read_lines(path):
         try:
             record = decoder.decode(line)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise TraceError(
                 f"line {number}: {error}. Each line is one JSON object in UTF-8, such as "
                 '{"timestamp": 0, "input_length": 600, "hash_ids": [1, 2]}'

@@ -112,6 +112,8 @@ def check_preamble(preamble: bytes) -> int:
         raise NewerFormat(
             "newer_format", f"it has format {version}, and this release reads {FORMAT_VERSION}"
         )
+    if version < 1:
+        raise Damaged("bad_header", "it has no format version")
     return int(metadata_bytes)
 
 
