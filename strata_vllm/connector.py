@@ -86,7 +86,11 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self._scheduler.planner.saves.briefly_pinned_blocks > 0
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.planner.busy
+        events = self._scheduler.events
+        return self._scheduler.planner.busy or bool(events and events.behind)
+
+    def take_events(self) -> list[Any]:
+        return self._scheduler.events.take() if self._scheduler.events else []
 
     def reset_cache(self) -> bool:
         self._scheduler.planner.clear()

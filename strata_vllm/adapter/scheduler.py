@@ -9,6 +9,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from strata_vllm import logger
+from strata_vllm.adapter.events import Events
 from strata_vllm.adapter.reach import call_after
 from strata_vllm.config import Settings, format_size
 from strata_vllm.protocol import BASE_MODEL, Hello, Plan, Report
@@ -44,6 +45,7 @@ class VllmPool:
 
 class SchedulerAdapter:
     planner: Planner
+    events: Events | None = None
 
     def __init__(
         self, settings: Settings, vllm_config: Any, kv_cache_config: Any, manager: Any
@@ -53,6 +55,7 @@ class SchedulerAdapter:
         self._engine = _describe(vllm_config, kv_cache_config, self._managers)
         self._groups = {group.id: group for group in self._engine.groups}
         self._pool = VllmPool(manager)
+        self._hash_algorithm = vllm_config.cache_config.prefix_caching_hash_algo
         self.requests: dict[str, tuple[Any, Sequence]] = {}
         self._may_load: set[str] = set()
         self._hits: dict[str, int] = {}
@@ -66,6 +69,10 @@ class SchedulerAdapter:
         else:
             self.planner = Planner(self._settings, self._engine, self._pool, ranked)
             logger.info("Strata: %s", _summary(self._settings, self._engine, self.planner, ranked))
+            if self._manager.block_pool.enable_kv_cache_events:
+                self.events = Events(
+                    self.planner, self._manager, self.requests, self._hash_algorithm
+                )
 
     def arrive(self, request: Any) -> None:
         lora = request.lora_request
@@ -97,6 +104,8 @@ class SchedulerAdapter:
     def admit(self, request: Any, external: int) -> None:
         sequence = self.requests[request.request_id][1]
         self._hits = self.planner.admit(sequence, request.num_tokens, external)
+        if self.events:
+            self.events.admit(sequence, self._engine.groups)
 
     def hit_sources(self) -> dict[Any, int]:
         """Of the request that was just admitted."""
@@ -128,7 +137,7 @@ class SchedulerAdapter:
             self.planner.hear(report)
 
     def finish(self, request: Any) -> None:
-        _, sequence = self.requests.pop(request.request_id)
+        sequence = self.requests[request.request_id][1]
         self._may_load.discard(sequence.id)
         in_flight = request.num_in_flight_tokens - request.num_stale_output_tokens
         computed = max(0, min(request.num_computed_tokens - in_flight, request.num_tokens))
@@ -136,6 +145,7 @@ class SchedulerAdapter:
             if group.offered_only and self.planner.is_running(sequence):
                 self._offer_last_state(sequence, group, computed)
         self.planner.finish(sequence, computed)
+        del self.requests[sequence.id]
 
     def _offer_last_state(self, sequence: Sequence, group: Group, computed: int) -> None:
         """vLLM holds the state at the last boundary that decoding crossed, for the next turn."""
