@@ -22,7 +22,7 @@ class Metric(NamedTuple):
 
 _TIERS = ("dram", "disk")
 _ROUTES = ("dram_read", "dram_write", "disk_read", "disk_write")
-_DROPS = ("no_room", "gpu_pins", "failed_load", "new_weights", "reset", "sleep")
+_DROPS = """no_room gpu_pins disk_behind write_gate stranded failed_load new_weights reset sleep"""
 _ERRORS = """bad_checksum bad_header wrong_file wrong_size missing_file newer_format read_error
     write_error folder hung_disk failing_disk slow_load direct_io_refused gds_refused device
     no_layer_hook"""
@@ -32,10 +32,12 @@ METRICS = {
     "hit_tokens": Metric(Counter, "Of those, tokens that Strata set out to load.", "tier", _TIERS),
     "bytes": Metric(Counter, "Bytes moved, over all ranks.", "route", _ROUTES),
     "seconds": Metric(Counter, "Time with bytes on the move, over all ranks.", "route", _ROUTES),
-    "stall_seconds": Metric(Counter, "Time that forward passes waited for layer-wise loads."),
+    "stall_seconds": Metric(Counter, "Time that all ranks waited for layer-wise loads."),
     "coalesced_requests": Metric(Counter, "Requests that shared another's load or prefill."),
     "evicted_blocks": Metric(Counter, "Blocks that made way for others.", "tier", _TIERS),
-    "dropped_blocks": Metric(Counter, "Blocks that were not stored.", "cause", _DROPS),
+    "dropped_blocks": Metric(
+        Counter, "Blocks that were not stored, or not kept.", "cause", tuple(_DROPS.split())
+    ),
     "errors": Metric(
         Counter, "Faults, each of which cost at most a recompute.", "cause", tuple(_ERRORS.split())
     ),
