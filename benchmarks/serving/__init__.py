@@ -1,0 +1,1 @@
+"""Plain vLLM, Strata and its peers, end to end through `vllm serve`."""

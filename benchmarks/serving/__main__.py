@@ -1,0 +1,140 @@
+"""Plain vLLM, Strata, LMCache and vLLM's OffloadingConnector, end to end through `vllm serve`.
+
+Each run of a workload on a system is saved under OUT/parts, in place of an earlier one. The report
+covers all that is there, so parts can be run one by one, or copied in from elsewhere.
+"""
+
+import argparse
+import shlex
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import peers, report
+from benchmarks.serving import model
+from benchmarks.serving.deployment import Deployment, Round
+from benchmarks.serving.profiles import PROFILES
+from benchmarks.serving.results import Part, write_report
+from benchmarks.serving.systems import SYSTEMS, System, parse_system
+from benchmarks.serving.workloads import Replay, Restore, Workload
+from harness import has_gpu
+from strata_vllm.config import format_size
+from strata_vllm.storage.rates import drive_rates
+
+
+def main() -> None:
+    options = _parse()
+    failures = []
+    if not options.report_only:
+        for run in range(options.first_run, options.first_run + options.repeats):
+            # Rotated, so that no system always meets the drive in the same state.
+            turn = run % len(options.systems)
+            for group in _by_server(options.workloads):
+                for system in options.systems[turn:] + options.systems[:turn]:
+                    try:
+                        _run(group, system, run, options)
+                    except Exception:  # The other parts are still worth having.
+                        traceback.print_exc()
+                        failures.append(f"{system.label} in {' or '.join(group)}")
+    write_report(options.out)
+    if failures:
+        sys.exit(f"Failed, so absent or from an earlier run: {'; '.join(failures)}")
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
+    add = parser.add_argument
+    add("--profile", choices=PROFILES, default="gpu" if has_gpu() else "small")
+    names = "; ".join(f"{name}: {' '.join(profile)}" for name, profile in PROFILES.items())
+    add("--workloads", nargs="+", help=f"default: all of the profile's ({names})")
+    add(
+        "--systems",
+        nargs="+",
+        default=list(SYSTEMS),
+        help=f"{' '.join(SYSTEMS)}, or with changed settings: offloader:block_size=64,KEY=VALUE",
+    )
+    add("--chat-trace", type=Path, help="JSON Lines in Mooncake's format, with 512-token blocks")
+    add("--agent-trace", type=Path, help="the same")
+    add("--repeats", type=int, default=1, help="runs of everything, each on fresh servers")
+    add("--first-run", type=int, default=0, help="number of the first, to add to earlier runs")
+    add("--out", type=Path, help="default: results/serving/PROFILE")
+    add("--scratch", type=Path, default=Path(".tools/serving"), help="on the drive to measure")
+    add("--peers", type=Path, default=peers.DEFAULT_FOLDER, help="where LMCache is installed")
+    add("--server-args", type=shlex.split, default=[], help='as in --server-args="--enforce-eager"')
+    add("--report-only", action="store_true", help="run nothing, and report on what OUT holds")
+    options = parser.parse_args()
+    options.out = options.out or Path("results/serving", options.profile)
+    options.scratch = options.scratch.resolve()
+    options.traces = {"chat": options.chat_trace, "agent": options.agent_trace}
+    try:
+        options.systems = [parse_system(s, options.peers.resolve()) for s in options.systems]
+    except ValueError as error:
+        parser.error(str(error))
+    profile = PROFILES[options.profile]
+    wanted = options.workloads or list(profile)
+    if unknown := set(wanted) - set(profile):
+        parser.error(f"no workload {', '.join(unknown)}: choose from {', '.join(profile)}")
+    options.workloads = {name: workload for name, workload in profile.items() if name in wanted}
+    for workload in options.workloads.values():
+        if isinstance(workload, Replay) and not options.report_only:
+            path = options.traces[workload.trace]
+            if not (path and path.is_file()):
+                parser.error(f"give a file as --{workload.trace}-trace, or choose --workloads")
+    return options
+
+
+def _by_server(workloads: dict[str, Workload]) -> list[dict[str, Workload]]:
+    groups: dict[object, dict[str, Workload]] = {}
+    for name, workload in workloads.items():
+        groups.setdefault(workload.budget if workload.shares_server else name, {})[name] = workload
+    return list(groups.values())
+
+
+def _run(group: dict[str, Workload], system: System, run: int, options: argparse.Namespace) -> None:
+    budget, began = next(iter(group.values())).budget, time.monotonic()
+    folder = model.build(budget.model, options.scratch)
+    if system.caches and shutil.disk_usage(folder).free < budget.disk:
+        raise RuntimeError(f"--scratch needs {format_size(budget.disk)} free")
+    sizes = ", ".join(f"{t} {format_size(getattr(budget, t))}" for t in ("gpu", "dram", "disk"))
+    common = [f"Budgets: {sizes}", f"Seeded random Llama: {budget.model}"]
+    with (
+        tempfile.TemporaryDirectory(dir=options.scratch, prefix="disk-") as disk,
+        Deployment(system, budget, folder, Path(disk), options.server_args) as server,
+    ):
+        for name, workload in group.items():
+            steps = list(workload.run(server, options.traces))
+            Part(
+                name,
+                system.label,
+                run,
+                report.machine(),
+                [step for step in steps if isinstance(step, str)] + common,
+                _system_notes(server),
+                budget.model.bytes_per_token,
+                _drive_gb_per_s(disk) if isinstance(workload, Restore) and system.caches else None,
+                [step for step in steps if isinstance(step, Round)],
+            ).save(options.out)
+            print(f"{name}, {system.label}: {time.monotonic() - began:.0f} s", flush=True)
+            began = time.monotonic()
+            common = [*common, f"On the server that had run {name}"]
+
+
+def _system_notes(server: Deployment) -> list[str]:
+    settings: Sequence[str] = [f"`{server.settings}`"] if server.settings else []
+    return [*settings, *server.system.notes()]
+
+
+def _drive_gb_per_s(folder: str) -> float:
+    rates = [drive_rates(folder) for _ in range(3)]
+    if refusal := rates[0].direct_refusal:
+        raise RuntimeError(f"--scratch refuses O_DIRECT ({refusal}), so no disk rate is real")
+    return statistics.median(rate.read for rate in rates) / 1e9
+
+
+if __name__ == "__main__":
+    main()

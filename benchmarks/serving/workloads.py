@@ -1,0 +1,177 @@
+"""What is asked of a server. Each workload yields its timed rounds, and notes for the report."""
+
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from benchmarks.serving import traces
+from benchmarks.serving.deployment import Deployment, Round
+from benchmarks.serving.prompts import Request, ask, questions, text
+from benchmarks.serving.systems import Budget
+from strata_vllm.config import format_size
+from strata_vllm.simulator.trace import read_trace
+
+_OUTPUT_TOKENS = 4
+Steps = Iterator[Round | str]
+
+
+@dataclass(frozen=True)
+class Workload:
+    budget: Budget
+    # Whether it may follow another on one server. All systems then have the same past.
+    shares_server: ClassVar = False
+
+    def run(self, server: Deployment, trace_paths: Mapping[str, Path]) -> Steps:
+        raise NotImplementedError
+
+    def library(self, tokens: int, size: float) -> list[str]:
+        """The names of documents that take `size` bytes of KV together."""
+        count = round(size / self.budget.model.bytes_per_token / tokens)
+        return [f"document {tokens} {number}" for number in range(count)]
+
+
+@dataclass(frozen=True)
+class Documents(Workload):
+    tokens: int
+    clients: tuple[int, ...]
+    requests: int
+    repeats: int
+    shares_server = True
+
+    def run(self, server: Deployment, trace_paths: Mapping[str, Path]) -> Steps:
+        library = self.library(self.tokens, 4 * self.budget.dram)
+        yield (
+            f"Questions on {len(library)} documents of {self.tokens} tokens (4x DRAM), each "
+            "computed once before and all equally popular"
+        )
+        server.store(library, self.tokens)
+        for repeat in range(self.repeats):
+            for clients in self.clients:
+                seed = f"documents {repeat} {clients}"
+                asked = questions(library, self.tokens, self.requests, seed, _OUTPUT_TOKENS)
+                yield server.measure("", asked, clients)
+
+
+@dataclass(frozen=True)
+class Burst(Workload):
+    tokens: int
+    requests: int
+    repeats: int
+    shares_server = True
+
+    def run(self, server: Deployment, trace_paths: Mapping[str, Path]) -> Steps:
+        library = self.library(self.tokens, 4 * self.budget.dram)
+        yield (
+            f"{self.requests} questions at once on one of {len(library)} stored documents of "
+            f"{self.tokens} tokens (4x DRAM), which the GPU does not hold"
+        )
+        for name in random.Random(0).sample(library, self.repeats):
+            server.store(library, self.tokens)
+            asked = questions([name], self.tokens, self.requests, name, _OUTPUT_TOKENS)
+            yield server.measure("", asked, self.requests)
+
+
+@dataclass(frozen=True)
+class Unique(Workload):
+    tokens: int
+    clients: int
+    requests: int
+    repeats: int
+    output_tokens: int
+    shares_server = True
+
+    def run(self, server: Deployment, trace_paths: Mapping[str, Path]) -> Steps:
+        yield f"Nothing to reuse: {self.tokens} tokens in and {self.output_tokens} out"
+        for repeat in range(self.repeats):
+            prompts = [text(f"unique {repeat} {i}", self.tokens) for i in range(self.requests)]
+            asked = [Request(prompt, self.output_tokens) for prompt in prompts]
+            yield server.measure("", asked, self.clients)
+
+
+@dataclass(frozen=True)
+class Replay(Workload):
+    trace: str
+    block_tokens: int
+    requests: int
+    clients: tuple[int, ...]
+
+    def run(self, server: Deployment, trace_paths: Mapping[str, Path]) -> Steps:
+        path, budget = trace_paths[self.trace], self.budget
+        trace = read_trace(path)
+        asked = traces.scale(trace, self.requests, self.block_tokens, budget.max_tokens, 2)
+        distinct = traces.distinct_tokens(asked, self.block_tokens)
+        ceiling = 1 - distinct / sum(len(request.prompt) for request in asked)
+        yield (
+            f"{len(asked)} requests of {path.name}: whole conversations in the trace's order but "
+            f"not at its pace, each block of {trace.block_tokens} tokens as {self.block_tokens}, "
+            f"2 tokens out. Working set {format_size(distinct * budget.model.bytes_per_token)}; "
+            f"a cache with no limit would hit {ceiling:.0%} ({trace.ceiling:.0%} of the whole "
+            "trace). An untimed slice warms the cache, then the loads take turns, slice by slice"
+        )
+        loads = 2 * self.clients
+        size = -(-len(asked) // (len(loads) + 1))
+        server.send(asked[:size])
+        server.settle()
+        for start, clients in zip(range(size, len(asked), size), loads, strict=False):
+            yield server.measure("", asked[start : start + size], clients)
+
+
+@dataclass(frozen=True)
+class Restart(Workload):
+    tokens: int
+    requests: int
+
+    def run(self, server: Deployment, trace_paths: Mapping[str, Path]) -> Steps:
+        library = self.library(self.tokens, 1.5 * self.budget.disk)
+        yield (
+            f"{len(library)} documents of {self.tokens} tokens (1.5x the disk) with Zipf's "
+            f"popularity. Each is computed and {self.requests} questions are asked; then every "
+            f"process is restarted, and {self.requests} more are timed"
+        )
+        ranks = random.Random(0).sample(range(1, len(library) + 1), len(library))
+        before, after = (
+            questions(
+                library, self.tokens, self.requests, seed, _OUTPUT_TOKENS, [1 / r for r in ranks]
+            )
+            for seed in ("before", "after")
+        )
+        server.store(library, self.tokens)
+        if server.system.caches:  # Plain vLLM keeps nothing, so it is as good as restarted.
+            server.send(before)
+            server.restart()
+        yield server.measure("", after)
+
+
+@dataclass(frozen=True)
+class Restore(Workload):
+    lengths: tuple[int, ...]
+    repeats: int
+
+    def run(self, server: Deployment, trace_paths: Mapping[str, Path]) -> Steps:
+        yield (
+            "TTFT of a hit in a tier, less that of a GPU hit on the same document just after: "
+            "median and quartiles. A load that overlaps compute can beat the drive's own rate. "
+            "For disk hits, the peers' DRAM is emptied and Strata is restarted with none"
+        )
+        if not server.system.caches:  # Its answers are still needed for comparison.
+            for tokens in self.lengths:
+                yield server.measure("recompute", [self._request(tokens)])
+            return
+        for tokens in self.lengths:
+            server.send([self._request(tokens)])
+            server.settle()
+        for tier in ("dram", "disk"):
+            empty_dram = tier == "disk" and server.system.reset_keeps_disk
+            if tier == "disk" and not empty_dram:
+                server.restart(dram=0)
+            for tokens in self.lengths:
+                for repeat in range(self.repeats + 1):
+                    server.server.reset_gpu_cache(external=empty_dram)
+                    pair = [server.measure(case, [self._request(tokens)]) for case in (tier, "gpu")]
+                    if repeat:  # The first pays for whatever is set up lazily.
+                        yield from pair
+
+    def _request(self, tokens: int) -> Request:
+        return ask(f"restore {tokens}", tokens, "")
