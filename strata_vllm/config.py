@@ -121,7 +121,7 @@ def parse_settings(extra_config: Mapping[str, object] | None) -> Settings:
         try:
             if value is not None:
                 values[key] = _PARSERS[key](value)
-        except ValueError as error:
+        except (ValueError, RuntimeError) as error:  # pathlib: an unknown ~user, a loop of links
             raise ConfigError(f"Strata's {key}: {error}.") from None
     settings = Settings(**values)
     _check(settings)

@@ -31,7 +31,10 @@ _ENTRY_BYTES = 256
 
 def open_extent(path: Path, flags: int = os.O_RDONLY) -> int:
     """Never follows a link, and never waits on a pipe that has taken a file's name."""
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    if flags & os.O_CREAT:
+        _undo_umask(fd, 0o600)
+    return fd
 
 
 class Folder:
@@ -88,7 +91,7 @@ class Folder:
             with self._locked() as lock:
                 self._make_room(lock, size + _ENTRY_BYTES)
                 with self._changing(lock, name):
-                    path.parent.mkdir(0o700, exist_ok=True)
+                    _make_folder(path.parent)
                     fd = open_extent(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
                     cleanup.callback(self._discard, temporary)
                     cleanup.callback(os.close, fd)
@@ -116,7 +119,7 @@ class Folder:
     def _locked(self) -> Iterator[int]:
         deadline = time.monotonic() + _LOCK_TIMEOUT_S
         with self.mutex, contextlib.ExitStack() as cleanup:
-            self.root.mkdir(0o700, exist_ok=True)
+            _make_folder(self.root)
             lock = open_extent(self.root / _LOCK_NAME, os.O_RDWR | os.O_CREAT)
             cleanup.callback(os.close, lock)
             while not _try_lock(lock):
@@ -131,11 +134,10 @@ class Folder:
     @contextlib.contextmanager
     def _changing(self, lock: int, name: str) -> Iterator[None]:
         """A new token before, in case of a crash, and after, for those who list meanwhile."""
-        bucket, token = _bucket(name), os.urandom(_TOKEN_BYTES)
-        os.pwrite(lock, os.urandom(_TOKEN_BYTES), bucket * _TOKEN_BYTES)
+        bucket = _bucket(name)
+        _new_token(lock, bucket)
         yield
-        os.pwrite(lock, token, bucket * _TOKEN_BYTES)
-        self._tokens[bucket] = token
+        self._tokens[bucket] = _new_token(lock, bucket)
 
     def _make_room(self, lock: int, size: int) -> None:
         for name in list(self._temporaries):
@@ -144,15 +146,16 @@ class Folder:
         # Others may have filled the drive beneath the limit.
         volume = os.statvfs(self.root)
         limit = min(self.limit, self.used + volume.f_bavail * volume.f_frsize)
-        while self.used + size > limit and self._oldest and size <= limit:
-            listed_at, name = heapq.heappop(self._oldest)
-            if name not in self:
-                continue
-            with contextlib.suppress(FileNotFoundError):
-                if (used_at := self.path(name).lstat().st_mtime) > listed_at + 1e-6:
-                    heapq.heappush(self._oldest, (used_at, name))
-                    continue
-            self._unlink(lock, name)
+        can_fit = not size or size + FOLDER_OVERHEAD_BYTES <= limit
+        while self.used + size > limit and self._oldest and can_fit:
+            listed_at, name = self._oldest[0]
+            if name in self:
+                with contextlib.suppress(FileNotFoundError):
+                    if (used_at := self.path(name).lstat().st_mtime) > listed_at + 1e-6:
+                        heapq.heapreplace(self._oldest, (used_at, name))
+                        continue
+                self._unlink(lock, name)
+            heapq.heappop(self._oldest)
         if size and self.used + size > limit:
             raise OSError(errno.ENOSPC, f"no room for {size} bytes")
 
@@ -212,6 +215,30 @@ class Folder:
 
 def _bucket(name: str) -> int:
     return int(name[:2], 16) % _BUCKETS
+
+
+def _make_folder(path: Path) -> None:
+    with contextlib.suppress(FileExistsError):
+        path.mkdir(0o700)
+        _undo_umask(path, 0o700)
+
+
+def _undo_umask(target: Path | int, mode: int) -> None:
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        if os.stat(target).st_mode & mode != mode:  # noqa: PTH116
+            os.chmod(target, mode)  # noqa: PTH101
+
+
+def _new_token(lock: int, bucket: int) -> bytes | None:
+    token = os.urandom(_TOKEN_BYTES)
+    try:
+        os.pwrite(lock, token, bucket * _TOKEN_BYTES)
+    except OSError as error:
+        # A full copy-on-write drive refuses even this, and must still let files be removed.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        return None
+    return token
 
 
 def _try_lock(fd: int) -> bool:

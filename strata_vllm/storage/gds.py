@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -54,20 +55,32 @@ def probe(folder: str, gpu: int | None) -> str | None:
     if not importlib.util.find_spec("kvikio"):
         return "kvikio is not installed (install strata-vllm[gds])"
     try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", __name__, folder, str(gpu)],
-            env={"CUFILE_LOGFILE_PATH": os.devnull, **os.environ, **_NO_FALLBACK},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PROBE_TIMEOUT_S,
-        )
+        # Made and removed here, since the child may not live to do it.
+        with tempfile.NamedTemporaryFile(dir=folder, prefix="strata-probe-") as scratch:
+            scratch.truncate(_PROBE_BYTES)
+            return _run_trial(scratch.name, gpu)
+    except OSError as error:
+        return f"no trial file can be written: {error.strerror}"
+
+
+def _run_trial(path: str, gpu: int) -> str | None:
+    child = subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__, path, str(gpu)],
+        env={"CUFILE_LOGFILE_PATH": os.devnull, **os.environ, **_NO_FALLBACK},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        errors="replace",
+    )
+    try:
+        _, errors = child.communicate(timeout=_PROBE_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         return f"cuFile did not answer in {_PROBE_TIMEOUT_S} s"
+    finally:
+        child.kill()  # and no wait: a process that is stuck in a driver does not die
     if child.returncode < 0:
         return f"cuFile crashed with {signal.Signals(-child.returncode).name}"
     if child.returncode:
-        return (child.stderr.strip().splitlines() or [f"exit status {child.returncode}"])[-1]
+        return (errors.strip().splitlines() or [f"exit status {child.returncode}"])[-1]
     return None
 
 
@@ -85,28 +98,35 @@ def _call(function: Any, *arguments: Any) -> Any:
         raise GdsRefused(" ".join(str(error).split())) from None
 
 
-def _round_trip(folder: str, gpu: int) -> None:
+def _round_trip(path: Path, gpu: int) -> None:
     import cupy
     from kvikio import cufile_driver
 
-    cupy.cuda.Device(gpu).use()
+    device = cupy.cuda.Device(gpu)
+    device.use()
     sent = os.urandom(_PROBE_BYTES)
     data = cupy.frombuffer(sent, cupy.uint8)
     _call(cufile_driver.driver_open)
     if cufile_driver.get("allow_compat_mode"):
         raise GdsRefused("cuFile insists on its POSIX fallback: unset it in cufile.json")
     register(data)
-    with tempfile.NamedTemporaryFile(dir=folder, prefix="strata-probe-") as scratch:
-        scratch.truncate(_PROBE_BYTES)
-        file = GdsFile(Path(scratch.name), "r+")
-        file.write(data, 0)
-        data.set(cupy.asnumpy(data)[::-1].copy())
-        file.read(data, 0)
-        file.close()
-    if data.get().tobytes() != sent:
+    file = GdsFile(path, "r+")
+    device.synchronize()  # cuFile does not wait for streams
+    file.write(data, 0)
+    data.fill(0)
+    device.synchronize()
+    file.read(data, 0)
+    file.close()
+    if data.tobytes() != sent:
         raise GdsRefused("cuFile read back other bytes than it wrote")
 
 
 if __name__ == "__main__":
-    _round_trip(sys.argv[1], int(sys.argv[2]))
-    os._exit(0)  # cuFile has crashed in its exit handlers, after working well
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Both ways out skip the exit handlers, where cuFile has crashed even after working well.
+    try:
+        _round_trip(Path(sys.argv[1]), int(sys.argv[2]))
+    except Exception as error:
+        print(*(str(error) or repr(error)).split(), file=sys.stderr, flush=True)
+        os._exit(1)
+    os._exit(0)

@@ -30,14 +30,20 @@ def container_memory(membership: Path = Path("/proc/self/cgroup")) -> tuple[int,
             try:
                 limit = int((folder / limit_file).read_text())
                 used = int((folder / usage_file).read_text())
-                stat = dict(
-                    row.split() for row in (folder / "memory.stat").read_text().splitlines()
-                )
             except (OSError, ValueError):  # not visible from here, or "max"
                 continue
-            page_cache = int(stat.get("inactive_file", 0)) + int(stat.get("active_file", 0))
-            total, available = min(total, limit), min(available, limit - used + page_cache)
+            total, available = min(total, limit), min(available, limit - used + _page_cache(folder))
     return total, available
+
+
+def _page_cache(cgroup: Path) -> int:
+    try:
+        stat = dict(row.split() for row in (cgroup / "memory.stat").read_text().splitlines())
+    except (OSError, ValueError):  # sandboxes may show a limit and no statistics
+        return 0
+    # In version 1, only the totals take in the children, as the usage does.
+    keys = ("active_file", "inactive_file")
+    return sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in keys)
 
 
 def dram_per_pool(settings: Settings, pools: int, local_pools: int, ranks_per_pool: int) -> int:
