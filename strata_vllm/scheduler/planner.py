@@ -1,11 +1,11 @@
 """Follows each request from arrival to finish, and turns each step into a plan."""
 
 import time
-from bisect import bisect_left
 from collections.abc import Callable
 
 from strata_vllm.config import MIB, Settings
 from strata_vllm.protocol import Found, Hello, Lost, Plan, Report, Survey, new_counts
+from strata_vllm.scheduler import cohorts
 from strata_vllm.scheduler.costs import Costs
 from strata_vllm.scheduler.flat import Flat
 from strata_vllm.scheduler.index import Index, Match, Span
@@ -23,8 +23,6 @@ _EXTENT_BYTES = 256 * MIB
 _EXTENTS_PER_TIER = 16
 # No request waits for another's work for longer, whatever becomes of that work.
 _MAX_WAIT_S = 60.0
-# A shorter shared prefix is computed sooner than it is waited for.
-_COHORT_MIN_TOKENS = 256
 # After this long without a step, other servers may have written what a new request needs.
 _IDLE_S = 0.5
 
@@ -62,7 +60,8 @@ class Planner:
         self.loads = Loads(settings, engine, gpu, self.tiers, self.costs)
         self.prefetcher = Prefetcher(gpu, self.tiers, self.loads.in_flight)
         self._salts = Salts(len(hellos))
-        self._live: set[Sequence] = set()
+        self._checkpoints_forks = settings.coalesce and not all(g.dense for g in engine.groups)
+        self._live: dict[Sequence, None] = {}
         self._admitted: set[Sequence] = set()
         self.prefilling: dict[Sequence, None] = {}
         # The survey that a request waits for, and the newest one answered.
@@ -85,7 +84,7 @@ class Planner:
         """Returns whether some of the prompt is stored."""
         now = sequence.arrived_at = self._clock()
         was_idle = not self._live and now - self._planned_at > _IDLE_S
-        self._live.add(sequence)
+        self._live[sequence] = None
         self._check_doubted_weights()
         survey = self._weights_survey
         if self._salts.salt(sequence.adapter) is None:
@@ -97,8 +96,13 @@ class Planner:
         self._identify(sequence)
         limit = self._limit(sequence.prompt_tokens)
         match = self._match(sequence, 0, limit)
+        if self._checkpoints_forks:
+            # Now, since vLLM asks nothing about it until the leader's prefill is nearly over.
+            cohorts.has_leader(self._engine, sequence, match.tokens, self.prefilling)
         # With the whole prompt at hand, news from the folder can add nothing.
-        if survey > self._surveyed and (match.tokens < limit or survey == self._weights_survey):
+        needs_news = match.tokens < limit or survey == self._weights_survey
+        # vLLM lets no request wait that may not load.
+        if survey > self._surveyed and needs_news and sequence.may_load:
             self._surveys[sequence] = survey
         else:
             self._visit(sequence, match)
@@ -116,7 +120,7 @@ class Planner:
             return _MISS
         now, limit = self._clock(), self._limit(tokens)
         match = self._worthwhile(sequence, local, limit)
-        if self._should_wait(sequence, match, limit):
+        if self._should_wait(sequence, match):
             if sequence.waiting_since is None:
                 sequence.waiting_since = now
             if now - sequence.waiting_since < _MAX_WAIT_S:
@@ -124,6 +128,11 @@ class Planner:
             match = self._worthwhile(sequence, local, limit, ready_only=True)
         if match.dense_tokens > match.tokens:
             sequence.junction_tokens = match.dense_tokens
+        elif self._checkpoints_forks and sequence.junction_tokens <= match.tokens:
+            waiting = (other for other in self._live if other not in self._admitted)
+            sequence.junction_tokens = cohorts.next_fork(
+                self._engine, sequence, match.tokens, waiting
+            )
         if not match.spans:
             return _MISS
         offer = self.loads.offer(sequence, match, local, tokens, len(self._live) == 1, now)
@@ -180,7 +189,7 @@ class Planner:
         self.requeue(sequence)
         self.prefetcher.remove(sequence)
         self._surveys.pop(sequence, None)
-        self._live.discard(sequence)
+        self._live.pop(sequence, None)
         self._offered = None
 
     def plan(self) -> Plan:
@@ -218,6 +227,12 @@ class Planner:
     def doubt_weights(self) -> None:
         """The GPU's cache was reset, as it is around new weights: check them before any reuse."""
         self._weights_in_doubt = True
+
+    def doubt_step(self) -> None:
+        """Holds saves back until this step has reported, since a load in it may yet fail."""
+        job = Survey(check_weights=False)
+        self.jobs.send(job, lambda ok: self.loads.unverified.pop(job.id))
+        self.loads.unverified[job.id] = None
 
     def clear(self) -> None:
         self.saves.drop_held("reset")
@@ -265,37 +280,14 @@ class Planner:
         if sequence.may_load and not self.costs.disk_is_slower(match.spans, match.tokens):
             self.prefetcher.add(sequence, match.spans)
 
-    def _should_wait(self, sequence: Sequence, match: Match, limit: int) -> bool:
+    def _should_wait(self, sequence: Sequence, match: Match) -> bool:
         if self._settings.coalesce and (
             any(map(self.loads.in_flight, match.spans))
-            or self._follows_prefill(sequence, match.tokens, limit)
+            or cohorts.has_leader(self._engine, sequence, match.tokens, self.prefilling)
         ):
             sequence.joined_cohort = True
             return True
         return any(span.pending for span in match.spans)
-
-    def _follows_prefill(self, sequence: Sequence, have: int, limit: int) -> bool:
-        """Whether an admitted request is about to compute a good part of this one's prompt."""
-        engine, group = self._engine, self._engine.groups[0]
-        unit = group.block_tokens // group.hashes_per_block
-        probe = (have + max(_COHORT_MIN_TOKENS, engine.alignment_tokens) - 1) // unit
-        if probe >= min(limit // unit, len(sequence.hashes)):
-            return False
-        for leader in self.prefilling:
-            ours, theirs = sequence.hashes, leader.hashes
-            if probe >= len(theirs) or ours[probe] != theirs[probe] or leader.salt != sequence.salt:
-                continue
-            stop = min(limit // unit, len(ours), len(theirs))
-            fork = bisect_left(range(stop), True, probe, key=lambda i: ours[i] != theirs[i])
-            shared = engine.align(fork * unit)
-            if not engine.prefix_caching:
-                if leader.store_tokens >= shared:
-                    return True
-            elif leader.computed_tokens < shared:
-                if leader.junction_tokens <= leader.computed_tokens:
-                    leader.junction_tokens = shared
-                return True
-        return False
 
     def _start_load(self, sequence: Sequence, external: int) -> dict[str, int]:
         assert self._offered and self._offered[0] is sequence, "admitted without a lookup"

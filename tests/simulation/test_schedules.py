@@ -1,0 +1,156 @@
+"""Random schedules. STRATA_SCHEDULES=100000 runs the full set."""
+
+import contextlib
+import os
+from collections import Counter
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
+from vllm.v1.request import RequestStatus
+
+from harness.models import prompt
+from strata_vllm.adapter.scheduler import VllmPool
+from strata_vllm.scheduler.saves import Saves
+from strata_vllm.scheduler.tiers import Tiers
+from strata_vllm.worker import lanes
+from strata_vllm.worker.transfer import Transfer
+from strata_vllm.worker.worker import Worker
+from tests.simulation.engine import Setup
+from tests.simulation.late_device import LateDevice
+from tests.simulation.world import SCHEDULES_PER_SEED, open_world, run_seed
+
+SEEDS = range(int(os.environ.get("STRATA_SCHEDULES", 2000)) // SCHEDULES_PER_SEED)
+# Most hits come from disk, within the step, into a pool that is always short of blocks.
+HARSH = Setup(gpu_blocks=24, slots=16, disk_bytes=600_000, layerwise="always", max_requests=2)
+
+
+def test_no_schedule_gives_a_wrong_page_a_hang_or_a_leak(llama):
+    seen = sum((run_seed(llama, seed) for seed in SEEDS), Counter())
+    print(
+        {f"{name} {label}".strip(): round(count) for (name, label), count in sorted(seen.items())}
+    )
+    for met in [
+        ("hit_tokens", "dram"),
+        ("hit_tokens", "disk"),
+        ("coalesced_requests", ""),
+        ("preempted", ""),
+        ("aborted", "WAITING_FOR_REMOTE_KVS"),
+        ("aborted", "RUNNING"),
+        ("evicted_blocks", "disk"),
+        ("errors", "bad_checksum"),
+        ("errors", "hung_disk"),
+        ("errors", "write_error"),
+    ]:
+        assert seen[met], f"no schedule met {met}"
+
+
+def saves_do_not_wait_for_the_step(patch):
+    start = Worker._start
+    patch.setattr(Worker, "_start", lambda self, job, computed: start(self, job, None))
+
+
+def layers_do_not_wait_for_their_copy(patch):
+    patch.setattr(LateDevice, "wait", lambda self, event: None)
+
+
+def checksums_are_not_compared(patch):
+    scatter = lanes.Reader.scatter
+
+    def trusting(*args):
+        with contextlib.suppress(lanes.Damaged):
+            scatter(*args)
+
+    patch.setattr(lanes.Reader, "scatter", trusting)
+
+
+def saves_do_not_pin_their_blocks(patch):
+    patch.setattr(VllmPool, "pin", lambda self, blocks: None)
+    patch.setattr(VllmPool, "unpin", lambda self, blocks: None)
+
+
+def saves_outlive_a_failed_load(patch):
+    patch.setattr(Saves, "drop_held", lambda self, cause: None)
+
+
+def a_cancelled_read_still_scatters(patch):
+    patch.setattr(Transfer, "copying", contextlib.nullcontext)
+
+
+def a_failed_save_keeps_its_slots(patch):
+    filled = Tiers._filled
+    patch.setattr(
+        Tiers, "_filled", lambda self, e, slots, ok, *a: filled(self, e, slots * ok, ok, *a)
+    )
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        saves_do_not_wait_for_the_step,
+        layers_do_not_wait_for_their_copy,
+        checksums_are_not_compared,
+        saves_do_not_pin_their_blocks,
+        saves_outlive_a_failed_load,
+        a_cancelled_read_still_scatters,
+        a_failed_save_keeps_its_slots,
+    ],
+)
+def test_a_planted_bug_is_caught(plant, llama, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=r"wrong KV|wrong answer|leak"):
+        for seed in range(1000):
+            run_seed(llama, seed, HARSH if seed % 2 else None)
+
+
+def test_any_order_of_events_conserves_slots_pins_and_bytes(llama):
+    class Server(RuleBasedStateMachine):
+        @initialize(seed=st.integers(0, 10_000))
+        def start(self, seed):
+            self.cleanup, self.requests = contextlib.ExitStack(), []
+            self.world = self.cleanup.enter_context(open_world(llama, seed=seed))
+
+        @rule(document=st.integers(0, 2), length=st.integers(1, 200), answer=st.integers(1, 20))
+        def ask(self, document, length, answer):
+            self.requests.append(self.world.ask(prompt(length, document), answer))
+
+        @rule(steps=st.integers(1, 12))
+        def step(self, steps):
+            for _ in range(steps):
+                self.world.engine.step()
+
+        @rule(which=st.integers(1, 4))
+        def hang_up(self, which):
+            ids = [request.request_id for request in self.requests[-which:][:1]]
+            self.world.engine.scheduler.finish_requests(ids, RequestStatus.FINISHED_ABORTED)
+
+        @rule()
+        def empty_the_gpu(self):
+            self.world.engine.scheduler.reset_prefix_cache()
+
+        @rule()
+        def damage_files(self):
+            self.world.disk.damage()
+
+        @invariant()
+        def within_budget(self):
+            tiers = self.world.engine.planner.tiers
+            assert len(set(tiers.free_slots)) == len(tiers.free_slots) <= tiers.room.slots
+            assert 0 <= tiers.disk_used <= tiers.room.disk_bytes
+
+        def teardown(self):
+            with self.cleanup:
+                self.world.engine.run()
+                self.world.check_books()
+                for request in self.requests:
+                    aborted = request.status == RequestStatus.FINISHED_ABORTED
+                    assert aborted or self.world.answered(request)
+
+    run_state_machine_as_test(Server, settings=settings(max_examples=60, stateful_step_count=25))
