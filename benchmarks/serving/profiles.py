@@ -23,14 +23,16 @@ _FAT = Shape(32, 4, 4, 64, 64)
 
 def _small() -> dict[str, Workload]:
     shared = Budget(_SLIM, max_tokens=4352, gpu=96 * MIB, dram=128 * MIB, disk=768 * MIB)
-    # A trace's blocks shrink 16-fold, and the peers' chunks with them.
-    trace = Budget(_SLIM, 8448, gpu=80 * MIB, dram=128 * MIB, disk=384 * MIB, chunk_tokens=32)
+    # A trace's blocks shrink, and the peers' chunks with them. In the trace's own blocks, the GPU
+    # holds 288, DRAM 512 and the disk 1,024: under half of either working set.
+    chat = Budget(_SLIM, 8448, gpu=72 * MIB, dram=128 * MIB, disk=256 * MIB, chunk_tokens=32)
+    agent = Budget(_SLIM, 4352, gpu=36 * MIB, dram=64 * MIB, disk=128 * MIB, chunk_tokens=32)
     return {
         "documents": Documents(shared, 4096, clients=(1, 4), requests=12, repeats=2),
         "burst": Burst(shared, 4096, requests=8, repeats=5),
         "unique": Unique(shared, 200, clients=8, requests=16, repeats=5, output_tokens=24),
-        "chat": Replay(trace, "chat", 32, requests=240, clients=(1, 4)),
-        "agent": Replay(trace, "agent", 16, requests=240, clients=(1, 4)),
+        "chat": Replay(chat, "chat", block_tokens=32, load=4, requests=300, clients=(1, 4)),
+        "agent": Replay(agent, "agent", block_tokens=16, load=64, requests=300, clients=(1, 4)),
         "restart": Restart(replace(shared, disk=384 * MIB), 4096, requests=24),
         "restore": Restore(Budget(_FAT, 2304, 320 * MIB, GIB, 2 * GIB), (1024, 2048), repeats=15),
     }
@@ -39,14 +41,14 @@ def _small() -> dict[str, Workload]:
 def _smoke() -> dict[str, Workload]:
     """Shows that everything runs. Its figures mean nothing."""
     budget = Budget(_SLIM, max_tokens=1280, gpu=16 * MIB, dram=32 * MIB, disk=192 * MIB)
-    trace = replace(budget, max_tokens=4352, gpu=40 * MIB, disk=64 * MIB, chunk_tokens=16)
+    trace = replace(budget, max_tokens=2304, gpu=20 * MIB, disk=48 * MIB, chunk_tokens=16)
     return {
         "documents": Documents(budget, 1024, clients=(1, 2), requests=4, repeats=1),
         "burst": Burst(budget, 1024, requests=4, repeats=2),
         "unique": Unique(budget, 64, clients=2, requests=4, repeats=2, output_tokens=4),
         "restore": Restore(budget, (1024,), repeats=3),
-        "chat": Replay(trace, "chat", 16, requests=40, clients=(1, 2)),
-        "agent": Replay(trace, "agent", 16, requests=40, clients=(1, 2)),
+        "chat": Replay(trace, "chat", 16, load=4, requests=40, clients=(1, 2)),
+        "agent": Replay(trace, "agent", 16, load=64, requests=40, clients=(1, 2)),
         "restart": Restart(replace(budget, disk=48 * MIB), 1024, requests=6),
     }
 
@@ -66,10 +68,10 @@ def _gpu() -> dict[str, Workload]:
         "documents-32k": Documents(medium, 32768, clients, requests=12, repeats=2),
         "burst": Burst(medium, 32768, requests=16, repeats=5),
         "documents-128k": Documents(long, 131072, (1, 2), requests=5, repeats=2),
-        "chat": Replay(budget(65536, 9, 16, 48), "chat", 256, 400, (1, 2, 4)),
-        "agent": Replay(budget(32768, 5, 8, 16, 128), "agent", 128, 300, (1, 2, 4)),
+        "chat": Replay(budget(131072, 18, 32, 52), "chat", 512, 4, 300, (1, 2, 4)),
+        "agent": Replay(budget(32768, 5, 8, 16, 128), "agent", 128, 64, 300, (1, 2, 4)),
         "restart": Restart(budget(16384, 6, 10, 32), 16384, requests=32),
-        "restore": Restore(budget(131072, 18, 40, 40), (8192, 32768, 131072), repeats=7),
+        "restore": Restore(budget(131072, 18, 48, 40), (8192, 32768, 131072), repeats=7),
     }
 
 

@@ -1,5 +1,6 @@
 """What is asked of a server. Each workload yields its timed rounds, and notes for the report."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -94,28 +95,34 @@ class Unique(Workload):
 class Replay(Workload):
     trace: str
     block_tokens: int
+    load: int
     requests: int
     clients: tuple[int, ...]
 
     def run(self, server: Deployment, trace_paths: Mapping[str, Path]) -> Steps:
-        path, budget = trace_paths[self.trace], self.budget
+        path = trace_paths[self.trace]
         trace = read_trace(path)
-        asked = traces.scale(trace, self.requests, self.block_tokens, budget.max_tokens, 2)
-        distinct = traces.distinct_tokens(asked, self.block_tokens)
-        ceiling = 1 - distinct / sum(len(request.prompt) for request in asked)
+        turns = traces.sample(trace, self.requests, self.load)
+        part = traces.part(trace, turns)
+        asked = [
+            request._replace(prompt=request.prompt[: self.budget.max_tokens - 2])
+            for request in traces.to_requests(trace, turns, self.block_tokens, output_tokens=2)
+        ]
+        size = part.distinct_blocks * self.block_tokens * self.budget.model.bytes_per_token
         yield (
-            f"{len(asked)} requests of {path.name}: whole conversations in the trace's order but "
-            f"not at its pace, each block of {trace.block_tokens} tokens as {self.block_tokens}, "
-            f"2 tokens out. Working set {format_size(distinct * budget.model.bytes_per_token)}; "
-            f"a cache with no limit would hit {ceiling:.0%} ({trace.ceiling:.0%} of the whole "
-            "trace). An untimed slice warms the cache, then the loads take turns, slice by slice"
+            f"{len(asked)} requests of {path.name}: whole conversations, started {self.load}x "
+            f"sooner, in order but not at the trace's pace. A block of {trace.block_tokens} tokens "
+            f"becomes {self.block_tokens}, and answers are 2 tokens. The working set is "
+            f"{format_size(size)}; a cache with no limit would hit {part.ceiling:.0%} "
+            f"({trace.ceiling:.0%} in the whole trace). An untimed slice warms the cache, then "
+            "the numbers of clients take turns, slice by slice"
         )
         loads = 2 * self.clients
-        size = -(-len(asked) // (len(loads) + 1))
-        server.send(asked[:size])
+        step = math.ceil(len(asked) / (len(loads) + 1))
+        server.send(asked[:step])
         server.settle()
-        for start, clients in zip(range(size, len(asked), size), loads, strict=False):
-            yield server.measure("", asked[start : start + size], clients)
+        for start, clients in zip(range(step, len(asked), step), loads, strict=False):
+            yield server.measure("", asked[start : start + step], clients)
 
 
 @dataclass(frozen=True)
