@@ -66,13 +66,15 @@ class Span(NamedTuple):
     @property
     def disk_blocks(self) -> int:
         """How many of them DRAM lacks."""
-        return max(0, self.stop - max(self.first, self.extent.dram_stop))
+        extent, first, stop = self
+        warm = extent.start + len(extent.slots)
+        return 0 if stop <= warm else stop - (first if first > warm else warm)
 
     @property
     def pending(self) -> bool:
         """Whether some are still on their way to a tier, and best waited for."""
         extent = self.extent
-        if self.stop <= extent.dram_stop:
+        if self.stop <= extent.start + len(extent.slots):
             return False
         arriving = extent.incoming and self.first < extent.dram_stop + extent.incoming
         return bool(arriving) or not extent.on_disk
@@ -138,7 +140,7 @@ class Index:
         tokens, sparse = self._sparse_resume(sequence, local, dense_tokens, ready_only)
         if tokens <= local:
             return Match(local, [], dense_tokens)
-        if len(engine.groups) > 1:
+        if len(engine.groups) > 1 or engine.alignment_tokens > engine.groups[0].block_tokens:
             dense = [cut for span in dense if (cut := _cut(span, tokens))]
         return Match(tokens, dense + sparse, dense_tokens)
 
