@@ -52,7 +52,8 @@ def test_the_docs_list_the_metric_and_its_label_values(name):
 )
 def test_every_cause_in_the_source_is_exported_from_the_start(name, before):
     """Prometheus sees no rise in a series that first appears at 1."""
-    source = "".join(path.read_text() for path in ROOT.glob("strata_vllm/**/*.py"))
+    served = (path for path in ROOT.glob("strata_vllm/**/*.py") if path.parent.name != "cli")
+    source = "".join(path.read_text() for path in served)
     causes = set(re.findall(before + r'"(\w+)"', source))
     assert causes and causes <= set(METRICS[name].values)
 
