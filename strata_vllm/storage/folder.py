@@ -23,6 +23,7 @@ _BUCKETS = 64
 _TOKEN_BYTES = 8
 _LOCK_NAME = "strata.lock"
 _LOCK_TIMEOUT_S = 5.0
+LOCK_POLL_S = 0.002
 _TEMPORARY = re.compile(r"(.+)\.[0-9a-f]{16}\.tmp")
 # What the subfolders and the lock take, and a file's entry in its subfolder.
 FOLDER_OVERHEAD_BYTES = (_BUCKETS + 2) * SECTOR
@@ -125,7 +126,7 @@ class Folder:
             while not _try_lock(lock):
                 if time.monotonic() > deadline:
                     raise OSError(errno.EBUSY, f"another process keeps {_LOCK_NAME} locked")
-                time.sleep(0.002)
+                time.sleep(LOCK_POLL_S)
             # A forked child may share the descriptor, so closing it is not enough.
             cleanup.callback(fcntl.flock, lock, fcntl.LOCK_UN)
             self.refresh()

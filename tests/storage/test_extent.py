@@ -261,5 +261,6 @@ def test_the_format_is_as_documented(folder):
                 total += (m % 2**32) * (m >> 32) + m
             sums += struct.pack("<Q", total % 2**64)
             at += page
-        assert not any(raw[at : (at := at + -at % 4096)])
+        assert not any(raw[at:][: -at % 4096])
+        at += -at % 4096
     assert (sums, at) == (metadata["checksums"], len(raw))

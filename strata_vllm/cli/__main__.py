@@ -1,0 +1,3 @@
+from strata_vllm.cli import app
+
+app(prog_name="strata")

@@ -1,0 +1,110 @@
+"""`strata clear`."""
+
+import time
+from collections import defaultdict
+from typing import Annotated
+
+import typer
+
+from strata_vllm.cli.ages import parse_age
+from strata_vllm.cli.extents import ExtentFile, Paths, list_files, open_folders
+from strata_vllm.cli.output import AsJson, Failure, counted, print_json, print_table, progress, say
+from strata_vllm.config import format_size
+from strata_vllm.storage.extent import MAX_MODEL_NAME, NewerFormat
+from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES, LOCK_POLL_S, Folder
+
+# A server's writes wait for the folder's lock, so it is held for a few files at a time.
+_BATCH = 16
+_LEAST_NAMESPACE_DIGITS = 8
+
+
+def clear(
+    paths: Paths,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Only this model or namespace, as `inspect` shows it."),
+    ] = None,
+    older_than: Annotated[
+        str | None,
+        typer.Option(metavar="AGE", help="Only what has not been used for this long, such as 7d."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove all of a cache, one model, or what is old. Safe beside a running server."""
+    before = float("inf") if older_than is None else time.time() - parse_age(older_than)
+    folders = open_folders(paths)
+    files = list_files(folders)
+    names = _model_names(files)
+    if model is not None:
+        namespaces = _namespaces_of(model, names)
+        files = [file for file in files if file.id.namespace in namespaces]
+    files = [file for file in files if file.used_at < before]
+    removed = [f for f in files if not _is_newer(f)] if dry_run else _remove(folders, files)
+    newer = sum(map(_is_newer, files))
+
+    sizes = defaultdict(list)
+    for file in removed:
+        sizes[file.id.namespace].append(file.size)
+    models = [
+        {"model": names.get(space), "namespace": space, "files": len(some), "bytes": sum(some)}
+        for space, some in sizes.items()
+    ]
+    total = sum(file.size for file in removed)
+    if as_json:
+        totals = {"files": len(removed), "bytes": total, "newer_format_files": newer}
+        print_json({"dry_run": dry_run, "models": models} | totals)
+        return
+    if sizes:
+        rows = (
+            (names.get(space, "(unknown)"), space[:8], f"{len(some):,}", format_size(sum(some)))
+            for space, some in sizes.items()
+        )
+        print_table(("Model", "Namespace", "Files", "Size"), rows)
+    verb = "Would remove" if dry_run else "Removed"
+    say(f"{verb} {counted(len(removed), 'file')}, {format_size(total)}.")
+    if newer:
+        say(f"Left {counted(newer, 'file')} of a newer format to the release that wrote them.")
+
+
+def _is_newer(file: ExtentFile) -> bool:
+    return not file.header() and isinstance(file.error, NewerFormat)
+
+
+def _model_names(files: list[ExtentFile]) -> dict[str, str]:
+    """By namespace. A damaged file goes with its model, since its name has the namespace."""
+    names: dict[str, str] = {}
+    for file in files:
+        if file.id.namespace not in names and (header := file.header()):
+            names[file.id.namespace] = header.model
+    return names
+
+
+def _namespaces_of(model: str, names: dict[str, str]) -> set[str]:
+    found = {
+        namespace
+        for namespace, name in names.items()
+        if name.rstrip("/") in (model.rstrip("/"), model[-MAX_MODEL_NAME:].rstrip("/"))
+        or (len(model) >= _LEAST_NAMESPACE_DIGITS and namespace.startswith(model))
+    }
+    if not found:
+        held = ", ".join(sorted(set(names.values()))) or "none"
+        raise Failure(f"there is no model {model!r} here, so nothing was removed. Models: {held}")
+    return found
+
+
+def _remove(folders: list[Folder], files: list[ExtentFile]) -> list[ExtentFile]:
+    removed = []
+    with progress("Removing", len(files)) as advance:
+        for folder in folders:
+            # Tails first, so that an interrupted run leaves prefixes that still hit.
+            own = sorted((f for f in files if f.folder is folder), key=lambda file: file.used_at)
+            for at in range(0, len(own), _BATCH):
+                batch = {str(file.id): file for file in own[at : at + _BATCH]}
+                removed += [batch[name] for name in folder.remove(batch)]
+                advance(len(batch))
+                time.sleep(2 * LOCK_POLL_S)
+            # What dead writers left holds KV too. A folder that is no cache gets no lock file.
+            if folder.used > FOLDER_OVERHEAD_BYTES:
+                folder.tidy()
+    return removed
