@@ -149,7 +149,8 @@ def write_extent(
             ((_, size, offset),) = chunk.transfers
             with disk_call(size):
                 file.write(buffer.data[:size], header_bytes + offset)
-    header.checksums = np.concatenate(sums).tobytes()
+    # A pipeline stage may hold none of a group's layers, and then writes just a header.
+    header.checksums = b"".join(part.tobytes() for part in sums)
     lane.host.data[:header_bytes] = np.frombuffer(header.encode(), np.uint8)
     with disk_call(header_bytes):
         PosixFile(fd, route.on_direct_refusal).write(lane.host.data[:header_bytes], 0)
