@@ -74,6 +74,8 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self._scheduler.plan(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
+        if connector_output.invalid_block_ids:  # ours or, under MultiConnector, another's
+            self._scheduler.planner.saves.drop_held("failed_load")
         self._scheduler.hear(connector_output.kv_connector_worker_meta)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:

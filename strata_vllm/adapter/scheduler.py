@@ -59,6 +59,7 @@ class SchedulerAdapter:
         self.requests: dict[str, tuple[Any, Sequence]] = {}
         self._may_load: set[str] = set()
         self._hits: dict[str, int] = {}
+        self._adapter_ids: dict[tuple[str, str], int] = {}
         self._steps = 0
         call_after(manager, "reset_prefix_cache", self._after_gpu_reset)
 
@@ -75,7 +76,8 @@ class SchedulerAdapter:
                 )
 
     def arrive(self, request: Any) -> None:
-        lora = request.lora_request
+        if lora := request.lora_request:
+            self._notice_new_adapter(lora)
         sequence = Sequence(
             request.request_id,
             request.block_hashes,
@@ -120,6 +122,10 @@ class SchedulerAdapter:
         prefills = [sequence.id for sequence in planner.prefilling if sequence.id in scheduled]
         for request_id in prefills if self._steps % _DECODE_SWEEP_STEPS else scheduled:
             request, sequence = self.requests[request_id]
+            if sequence in planner.prefilling and (
+                request.num_computed_tokens > sequence.computed_tokens
+            ):
+                planner.doubt_step()  # another connector supplies the tokens between
             # Draft tokens are scheduled too, but are not the request's until they are accepted.
             computed = min(request.num_computed_tokens + scheduled[request_id], request.num_tokens)
             planner.advance(sequence, computed)
@@ -141,11 +147,21 @@ class SchedulerAdapter:
         self._may_load.discard(sequence.id)
         in_flight = request.num_in_flight_tokens - request.num_stale_output_tokens
         computed = max(0, min(request.num_computed_tokens - in_flight, request.num_tokens))
+        if sequence in self.planner.prefilling:
+            # vLLM also counts what another connector is still loading.
+            computed = min(computed, sequence.computed_tokens)
         for group in self._engine.groups:
             if group.offered_only and self.planner.is_running(sequence):
                 self._offer_last_state(sequence, group, computed)
         self.planner.finish(sequence, computed)
         del self.requests[sequence.id]
+
+    def _notice_new_adapter(self, lora: Any) -> None:
+        """vLLM would serve it the blocks of the last one at its path, and we would store them."""
+        hashed = lora.lora_name, lora.lora_path
+        if self._adapter_ids.get(hashed, lora.lora_int_id) != lora.lora_int_id:
+            self._pool.forget_all()
+        self._adapter_ids[hashed] = lora.lora_int_id
 
     def _offer_last_state(self, sequence: Sequence, group: Group, computed: int) -> None:
         """vLLM holds the state at the last boundary that decoding crossed, for the next turn."""

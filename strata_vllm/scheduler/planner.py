@@ -100,7 +100,7 @@ class Planner:
             # Now, since vLLM asks nothing about it until the leader's prefill is nearly over.
             cohorts.has_leader(self._engine, sequence, match.tokens, self.prefilling)
         # With the whole prompt at hand, news from the folder can add nothing.
-        needs_news = match.tokens < limit or survey == self._weights_survey
+        needs_news = match.tokens < limit or self._weights_survey > self._surveyed
         # vLLM lets no request wait that may not load.
         if survey > self._surveyed and needs_news and sequence.may_load:
             self._surveys[sequence] = survey
