@@ -120,23 +120,13 @@ def qwen3_next(folder: Path, seed: int = 0, **overrides: Any) -> Path:
 
 def deepseek(folder: Path, seed: int = 0, **overrides: Any) -> Path:
     """MLA, with the real latent of 512 + 64 values a token, which is all that GPU kernels take."""
-    settings = {
-        "num_key_value_heads": overrides.get("num_attention_heads", _SHAPE["num_attention_heads"]),
-        "kv_lora_rank": 512,
-        "q_lora_rank": 64,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "v_head_dim": 128,
-        "first_k_dense_replace": 2,
-        "n_routed_experts": 4,
-        "num_experts_per_tok": 2,
-        "n_group": 1,
-        "topk_group": 1,
-        "topk_method": "noaux_tc",
-        "scoring_func": "sigmoid",
-        "moe_intermediate_size": 64,
-    }
-    return _save(folder, "deepseek_v3", seed, settings | overrides)
+    return _save(folder, "deepseek_v3", seed, _latent_settings(overrides))
+
+
+def deepseek_sparse(folder: Path, seed: int = 0, **overrides: Any) -> Path:
+    """`deepseek` with an indexer, which has a cache of its own in each layer. It needs a GPU."""
+    overrides = {"dtype": "bfloat16", "num_attention_heads": 64} | overrides
+    return _save(folder, "deepseek_v32", seed, _latent_settings(overrides))
 
 
 def deepseek_mtp(folder: Path, seed: int = 0, **overrides: Any) -> Path:
@@ -236,6 +226,26 @@ def prompt_embeds(length: int, seed: int = 0, hidden_size: int = _SHAPE["hidden_
     saved = io.BytesIO()
     torch.save(_random(seed, length, hidden_size), saved)
     return base64.b64encode(saved.getvalue()).decode()
+
+
+def _latent_settings(overrides: dict[str, Any]) -> dict[str, Any]:
+    settings = {
+        "num_key_value_heads": overrides.get("num_attention_heads", _SHAPE["num_attention_heads"]),
+        "kv_lora_rank": 512,
+        "q_lora_rank": 64,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "first_k_dense_replace": 2,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "n_group": 1,
+        "topk_group": 1,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "moe_intermediate_size": 64,
+    }
+    return settings | overrides
 
 
 def _layer_types(overrides: dict[str, Any], other: str) -> list[str]:

@@ -73,7 +73,7 @@ class Server:
         if kv_transfer_config is not None:
             self._command += ["--kv-transfer-config", json.dumps(kv_transfer_config, default=str)]
         self._command += [json.dumps(a) if isinstance(a, dict) else str(a) for a in args]
-        self._env = _environment() | dict(env or {})
+        self._env = environment() | dict(env or {})
         self._start_timeout_s = start_timeout_s
         self._final_log: str | None = None
 
@@ -221,7 +221,8 @@ class Server:
         raise ServerError(f"vllm serve exited with status {self._process.returncode}", self.log)
 
 
-def _environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
+    """For any process that runs vLLM."""
     env = dict(os.environ)
     # Without cached bytecode, every process compiles vLLM, torch and transformers anew.
     env.pop("PYTHONDONTWRITEBYTECODE", None)
