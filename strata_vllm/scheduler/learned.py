@@ -26,7 +26,7 @@ _QUEUED, _FOUND, _CLASSES = _SHARED + 1, _SHARED + 2, _SHARED + 3
 # A prompt that starts like this many others is a branch from a common prefix, not a next turn.
 _BRANCH_USES = 4
 # A request that has let this many pass was aborted, or its turn is too far off to hold room.
-_QUEUE_REQUESTS = 256
+_QUEUE_REQUESTS = 32
 
 _AGE_ENDS = [round(4 * 2 ** (age / 2)) for age in range(37)]
 _AGES = len(_AGE_ENDS)
@@ -35,7 +35,7 @@ _REFIT_REQUESTS = 32
 _HALF_LIFE_REQUESTS = 8192
 # Until this many requests have come back, the order is LRU's.
 _LEAST_RETURNS = 64
-# A cell follows its age's pooled rate until it has seen about this many returns of its own.
+# A cell follows its class and its age until it has seen about this many returns of its own.
 _PRIOR_RETURNS = 2
 
 
@@ -46,6 +46,8 @@ class Learned(Lru):
         self._sample_tokens = self._stride * hash_tokens
         self._history = History(history_bytes)
         self._now = 0
+        # Whether the queue is so long that an arrival says little of what is needed next.
+        self.backlogged = False
         # Runs with their times of birth, by age bucket.
         self._aging: list[deque[tuple[int, Run]]] = [deque() for _ in _AGE_ENDS]
         cells = _CLASSES * _AGES
@@ -55,7 +57,8 @@ class Learned(Lru):
         self._exposed = np.zeros(cells)
         self._reused = np.zeros(cells)
         self._returns = self._returned_tokens = 0
-        # Both are empty until there is enough to learn from.
+        # These are empty until there is enough to learn from.
+        self.typical_value = 0.0
         self._values: list[float] = []
         self._ranked: list[list[dict[Run, None]]] = []
 
@@ -73,7 +76,10 @@ class Learned(Lru):
         self._start(sequence.visit, _QUEUED)
 
     def admit(self, sequence: Sequence) -> None:
+        queued = sequence.visit
         super().admit(sequence)
+        # Both arrivals and admissions take an order.
+        self.backlogged = sequence.visit.order - queued.order > 2 * _QUEUE_REQUESTS
         self._pass_time()
         hashes = sequence.hashes[self._stride - 1 :: self._stride]
         samples = array("q", map(hash, hashes[: sequence.prompt_tokens // self._sample_tokens]))
@@ -155,6 +161,7 @@ class Learned(Lru):
             self._reused.reshape(shape) / a_return, self._exposed.reshape(shape) / a_return
         )
         values[_QUEUED, : bisect_right(_AGE_ENDS, _QUEUE_REQUESTS)] = values.max() * 2
+        self.typical_value = float(np.median(values[:_SHARED, 0]))
         self._values = values.ravel().tolist()
         order = np.lexsort((-(np.arange(values.size) % _AGES), values.ravel())).tolist()
         self._ranked = [[cells[cell] for cell in order] for cells in self._cells]
@@ -177,11 +184,14 @@ class Learned(Lru):
 
 def _values(reused: np.ndarray, exposed: np.ndarray) -> np.ndarray:
     """Each cell's best ratio of hits to holding time, from counts by class and age."""
+    # Shared prefixes come back far sooner than the rest, and would skew the pool.
+    totals = reused[:_SHARED].sum(0).tolist(), exposed[:_SHARED].sum(0).tolist()
     pooled, guess = [], 1 / _AGE_ENDS[0]
-    for hits, held in zip(reused.sum(0).tolist(), exposed.sum(0).tolist(), strict=True):
+    for hits, held in zip(*totals, strict=True):
         pooled.append((hits + 0.25) / (held + 0.25 / guess))
         guess = pooled[-1] * 0.7  # where nothing has been seen, older is worse
-    rate = (reused + _PRIOR_RETURNS) / (exposed + _PRIOR_RETURNS / np.array(pooled))
+    scale = (reused.sum(1) + _PRIOR_RETURNS) / (exposed @ pooled + _PRIOR_RETURNS)
+    rate = (reused + _PRIOR_RETURNS) / (exposed + _PRIOR_RETURNS / np.outer(scale, pooled))
     hazard = rate * _WIDTHS
     before = hazard.cumsum(1) - hazard
     # [class, age now, later age]: the chance of being used at the later age and no sooner.

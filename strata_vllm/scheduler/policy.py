@@ -33,6 +33,8 @@ class Run:
     # Extents that start in the first `shared_tokens` belong to the run `shared` instead.
     shared: "Run | None" = None
     shared_tokens: int = 0
+    # The write gate's answer, which holds for the whole run so that no tail goes without its head.
+    worth_writing: bool | None = None
     # For the learned policy: its class and age, and the tokens that nobody has used since.
     cell: int = 0
     tokens: int = 0

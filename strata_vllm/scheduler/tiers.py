@@ -67,16 +67,13 @@ class Tiers:
         self.policy.arrive(sequence)
         self.use(sequence, used)
 
-    def admit(self, sequence: Sequence) -> list[Extent]:
+    def admit(self, sequence: Sequence) -> None:
         """The request's wait is over, which under load is long after its arrival."""
         queued = sequence.visit
         if not queued.queued:
-            return []  # back after a preemption, which is no new use
-        used = list(queued.members[DRAM] | queued.members[DISK])
+            return  # back after a preemption, which is no new use
         self.policy.admit(sequence)
-        for extent in used:
-            self.policy.assign(extent, sequence.visit)
-        return used
+        self.use(sequence, list(queued.members[DRAM] | queued.members[DISK]))
 
     def use(self, sequence: Sequence, extents: list[Extent]) -> None:
         """Ranks the extents with this request, unless a later one has them."""
@@ -163,16 +160,12 @@ class Tiers:
         """Whether an extent that has just reached DRAM goes on to the disk at once."""
         return True
 
-    def _dram_victims(self) -> Iterator[Extent]:
+    def _dram_victims(self, incoming: Extent) -> Iterator[Extent]:
         return self.policy.victims(DRAM)
 
     def _admits(self, extent: Extent, victims: list[Extent]) -> bool:
         """Whether an extent is worth the files that it would evict."""
         return True
-
-    def _is_refused(self, extent: Extent) -> bool:
-        """Whether `_admits` has said no, so that the extent waits for no write."""
-        return False
 
     def _save(self, extent: Extent, blocks: list[int], sequence: Sequence) -> Intake | None:
         if (slots := self._take_slots(extent, len(blocks), sequence)) is None:
@@ -185,13 +178,13 @@ class Tiers:
     ) -> list[int] | None:
         """New blocks evict even what a slow disk has not taken yet. A second copy does not."""
         short, victims = count - len(self.free_slots), []
-        candidates = self._dram_victims()
+        candidates = self._dram_victims(extent)
         while short > 0:
             if (victim := next(candidates, None)) is None:
                 return None
             if victim.pins or victim is extent or is_head(victim, extent, sequence):
                 continue
-            if extent.on_disk and (victim.rank is extent.rank or self._is_unwritten(victim)):
+            if extent.on_disk and (victim.rank is extent.rank or awaits_write(victim)):
                 return None
             victims.append(victim)
             short -= len(victim.slots)
@@ -199,13 +192,10 @@ class Tiers:
         extent.pins += 1
         for victim in victims:
             if victim.slots and self.room.disk_bytes and not victim.on_disk:
-                cause = "disk_behind" if self._is_unwritten(victim) else "write_gate"
+                cause = "disk_behind" if awaits_write(victim) else "write_gate"
                 self.counts["dropped_blocks", cause] += len(victim.slots)
             self._evict(victim, DRAM)
         return [self.free_slots.pop() for _ in range(count)]
-
-    def _is_unwritten(self, extent: Extent) -> bool:
-        return not (extent.on_disk or self._is_refused(extent))
 
     def _filled(
         self, extent: Extent, slots: list[int], ok: bool, sequence: Sequence | None
@@ -332,6 +322,10 @@ class Tiers:
     def _changed(self, extent: Extent, tier: Tier, first: int, stop: int, stored: bool) -> None:
         if self.on_change:
             self.on_change(Change(extent, tier, first, stop, stored))
+
+
+def awaits_write(extent: Extent) -> bool:
+    return not extent.on_disk and extent.rank.worth_writing is not False
 
 
 def is_head(extent: Extent, tail: Extent, sequence: Sequence | None) -> bool:

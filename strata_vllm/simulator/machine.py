@@ -16,6 +16,7 @@ from strata_vllm.protocol import (
     Prefetch,
     Report,
     Save,
+    Survey,
     Write,
 )
 
@@ -90,10 +91,15 @@ class Workers:
         }
         self._free_at = dict.fromkeys(self._rates, 0.0)
         self._running: list[tuple[float, int, Job, dict[str, int]]] = []
+        # When the jobs that a request waits for will end.
+        self.awaited: dict[int, float] = {}
 
     @property
     def next_answer_at(self) -> float:
         return self._running[0][0] if self._running else inf
+
+    def is_reading(self, now: float) -> bool:
+        return self._free_at["disk_read"] > now
 
     def run(self, plan: Plan, now: float, compute_s: float) -> float:
         """Starts the plan's jobs. Returns when its step ends, which layer-wise loads delay."""
@@ -108,6 +114,8 @@ class Workers:
                 done = max(done, self._free_at[route])
             if isinstance(job, Load) and job.layerwise:
                 step_end = max(step_end, done)
+            if isinstance(job, Load | Survey):
+                self.awaited[job.id] = done
             heapq.heappush(self._running, (done, job.id, job, routes))
         return step_end
 
@@ -117,6 +125,7 @@ class Workers:
         while self.next_answer_at <= now:
             _, _, job, routes = heapq.heappop(self._running)
             report.done.append(Done(job.id))
+            self.awaited.pop(job.id, None)
             for route, blocks in routes.items():
                 report.counts["bytes", route] += blocks * self._block_bytes
                 report.counts["seconds", route] += blocks * self._block_bytes / self._rates[route]

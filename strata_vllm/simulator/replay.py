@@ -19,8 +19,10 @@ _STEP_TOKENS = 8192
 _RUNNING_PROMPTS = 4
 # Background loads at a time, as `max_num_inflight_kv_loads` bounds them.
 _LOADS = 8
-# vLLM asks every waiting request each step. Asking only so many saves the time of a replay.
+# vLLM asks every waiting request each step, and polls while idle. To keep a replay short, only so
+# many are put off in a step, and what no request waits for is heard a little late.
 _DEFERRED = 4
+_POLL_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Replay:
             settings, self._engine, self._gpu, [self._workers.hello], lambda: self._now, placement
         )
         self._waiting: deque[Sequence] = deque()
+        self._put_off: dict[Sequence, tuple] = {}
         self._loading: dict[str, Sequence] = {}
         self._loaded: list[Sequence] = []
         self._running: deque[Sequence] = deque()
@@ -98,8 +101,12 @@ class Replay:
         if tokens:
             self._busy_s += step_end - self._now
             self._now = step_end
-        elif (event := min(next_arrival, workers.next_answer_at)) < inf:
-            self._now = max(self._now, event)
+        else:
+            poll = self._now + _POLL_S
+            if not self._waiting:
+                poll = max(poll, workers.next_answer_at)
+            event = min(next_arrival, poll, *workers.awaited.values())
+            self._now = max(self._now, event) if event < inf else self._now + _POLL_S
         report, loaded = workers.report(self._now)
         if tokens:
             report.steps.append((tokens, compute_s))
@@ -136,12 +143,25 @@ class Replay:
 
     def _try(self, sequence: Sequence, budget: int) -> int | None:
         """Admits the request if it can go on, and returns the tokens that it takes of the step."""
-        local = self._gpu.cached_blocks(sequence.hashes) * self._block_tokens
-        offer = self.planner.lookup(sequence, local, sequence.prompt_tokens)
-        if offer is None:
-            return None
-        in_background = offer.tokens and not offer.layerwise
-        if not (budget or in_background):
+        # The answer changes when others start or finish, or when a kind of transfer is over.
+        planner = self.planner
+        state = (
+            len(self._ttfts),
+            len(self._running),
+            bool(budget),
+            bool(self._gpu.pinned),
+            len(self._workers.awaited),
+            self._workers.is_reading(self._now),
+            self._now // 1,
+        )
+        if self._put_off.pop(sequence, None) == state and planner.jobs:
+            offer = None
+        else:
+            local = self._gpu.cached_blocks(sequence.hashes) * self._block_tokens
+            offer = planner.lookup(sequence, local, sequence.prompt_tokens)
+        in_background = offer and offer.tokens and not offer.layerwise
+        if not (offer and (budget or in_background)):
+            self._put_off[sequence] = state
             return None
         self._held_blocks += len(sequence.hashes) + 1
         self._hits.update(self.planner.admit(sequence, sequence.prompt_tokens, offer.tokens))
