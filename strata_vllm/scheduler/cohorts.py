@@ -5,27 +5,33 @@ window or state where two prompts fork.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from strata_vllm.scheduler.shape import Engine, Sequence
+from strata_vllm.scheduler.shape import Engine, Sequence, Wait
 
 # A shorter shared prefix is computed sooner than it is waited for.
 LEAST_SHARED_TOKENS = 256
 
 
-def has_leader(engine: Engine, sequence: Sequence, have: int, admitted: Iterable[Sequence]) -> bool:
-    """Whether an admitted request is about to compute what this one needs after `have` tokens."""
-    for leader in admitted:
-        if not (shared := _shared_tokens(engine, sequence, leader, have)):
-            continue
-        if not engine.prefix_caching:
-            if leader.store_tokens >= shared:
-                return True
-        elif leader.computed_tokens < shared:
-            if leader.junction_tokens <= leader.computed_tokens:
-                leader.junction_tokens = shared
-            return True
-    return False
+def follow(
+    engine: Engine, sequence: Sequence, have: int, prefilling: Collection[Sequence]
+) -> Wait | None:
+    """Finds a request that is about to compute what this one needs after `have` tokens."""
+    for leader in prefilling:
+        shared = _shared_tokens(engine, sequence, leader, have)
+        if shared and _will_supply(engine, leader, shared):
+            break
+    else:
+        return None
+    if leader.junction_tokens <= leader.computed_tokens:
+        leader.junction_tokens = shared
+    return lambda: leader in prefilling and _will_supply(engine, leader, shared)
+
+
+def _will_supply(engine: Engine, leader: Sequence, shared: int) -> bool:
+    if engine.prefix_caching:
+        return leader.computed_tokens < shared
+    return leader.store_tokens >= shared  # through DRAM, once its prefill has ended
 
 
 def next_fork(engine: Engine, sequence: Sequence, have: int, others: Iterable[Sequence]) -> int:

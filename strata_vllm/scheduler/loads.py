@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from strata_vllm.config import Settings
@@ -9,7 +10,7 @@ from strata_vllm.protocol import Copy, Load, Read
 from strata_vllm.scheduler.costs import Costs, disk_bytes
 from strata_vllm.scheduler.index import Extent, Match, Span
 from strata_vllm.scheduler.prefetch import response_ratio
-from strata_vllm.scheduler.shape import Engine, GpuPool, Sequence
+from strata_vllm.scheduler.shape import Engine, GpuPool, Sequence, Wait
 from strata_vllm.scheduler.tiers import Tiers
 
 # How much longer than its own compute a step may take for layer-wise loads: about what the
@@ -18,6 +19,8 @@ _SHARED_STALL_S = 0.002
 _LONE_STALL_S = 0.05
 # A load is given up once it has taken this much longer than twice the recompute.
 _GRACE_S = 10.0
+# Of the GPU's blocks, for each of the two queues. Parked requests cannot be preempted.
+_PARKED_SHARE = 0.4
 
 
 class Offer(NamedTuple):
@@ -50,36 +53,35 @@ class Loads:
         self.unverified: dict[int, None] = {}
         self._step_load_s = 0.0
         self._step_tokens = 0
-        # Disk loads that found no room in this step, and the one of the last step that goes next.
-        self._refused: dict[Sequence, tuple[float, int]] = {}
+        # Disk loads that found no room in this step, with their blocks and bytes, and the best
+        # of the last step's, for which room is kept.
+        self._refused: dict[Sequence, tuple[int, int]] = {}
         self._next: tuple[Sequence, int] | None = None
 
-    def in_flight(self, span: Span) -> bool:
-        """Whether another request is already bringing some of these blocks to the GPU."""
-        claims = self._claims.get(span.extent)
-        return bool(claims) and any(
-            other.first < span.stop and span.first < other.stop for other in (claims or {}).values()
-        )
+    def follow(self, span: Span) -> Wait | None:
+        """Finds a request that is already bringing some of these blocks to the GPU."""
+        for leader, other in self._claims.get(span.extent, {}).items():
+            if other.first < span.stop and span.first < other.stop:
+                return partial(self.parked.__contains__, leader)
+        return None
 
-    def offer(
-        self, sequence: Sequence, match: Match, local: int, tokens: int, alone: bool, now: float
-    ) -> Offer | None:
+    def offer(self, sequence: Sequence, match: Match, tokens: int, alone: bool) -> Offer | None:
         """How the match would be loaded, or None if it has to wait for room."""
-        count = match.tokens - local
-        if self._goes_layerwise(match.spans, tokens - match.tokens, alone):
-            return Offer(count, layerwise=True)
-        blocks = sum(span.stop - span.first for span in match.spans)
-        from_disk = disk_bytes(match.spans)
-        parked = self._parked_blocks[bool(from_disk)]
-        if from_disk and self._next and self._next[0] is not sequence:
-            parked += self._next[1]
-        # Parked requests cannot be preempted, so the two queues leave the rest to running ones.
-        if parked and parked + blocks > self._engine.gpu_blocks * 2 // 5:
-            if from_disk:
-                ratio = response_ratio(now - sequence.arrived_at, from_disk)
-                self._refused[sequence] = ratio, blocks
-            return None
-        return Offer(count, layerwise=False)
+        local, spans = sequence.local_tokens, match.spans
+        if self._goes_layerwise(spans, tokens - match.tokens, alone):
+            return Offer(match.tokens - local, layerwise=True)
+        blocks, size = sum(span.stop - span.first for span in spans), disk_bytes(spans)
+        if self._has_room(sequence, blocks, size):
+            return Offer(match.tokens - local, layerwise=False)
+        if size:
+            # Prefetch moves it to the other queue, and another request may bring its blocks.
+            last = next(span for span in reversed(spans) if span.disk_blocks)
+            sequence.still_waits = lambda: (
+                sequence.local_tokens == local
+                and last.stop > last.extent.dram_stop
+                and not self._has_room(sequence, blocks, size)
+            )
+        return None
 
     def start(
         self,
@@ -129,12 +131,22 @@ class Loads:
         """This step computes that many more tokens, which layer-wise loads can hide behind."""
         self._step_tokens += tokens
 
-    def end_step(self) -> None:
+    def end_step(self, now: float) -> None:
         self._step_load_s, self._step_tokens, self._next = 0.0, 0, None
-        if self._refused:
-            sequence = max(self._refused, key=self._refused.__getitem__)
-            self._next = sequence, self._refused[sequence][1]
-            self._refused.clear()
+        if refused := self._refused:
+            best = max(refused, key=lambda s: response_ratio(now - s.arrived_at, refused[s][1]))
+            self._next = best, refused[best][0]
+            refused.clear()
+
+    def _has_room(self, sequence: Sequence, blocks: int, disk_size: int) -> bool:
+        parked = self._parked_blocks[disk_size > 0]
+        if disk_size and self._next and self._next[0] is not sequence:
+            parked += self._next[1]
+        if not parked or parked + blocks <= self._engine.gpu_blocks * _PARKED_SHARE:
+            return True
+        if disk_size:
+            self._refused[sequence] = blocks, disk_size
+        return False
 
     def _goes_layerwise(self, spans: list[Span], new_tokens: int, alone: bool) -> bool:
         if not self._engine.can_layerwise or self._settings.layerwise != "auto":

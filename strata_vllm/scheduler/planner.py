@@ -58,7 +58,7 @@ class Planner:
         self.costs = Costs(clock)
         self.saves = Saves(engine, gpu, self.tiers)
         self.loads = Loads(settings, engine, gpu, self.tiers, self.costs)
-        self.prefetcher = Prefetcher(gpu, self.tiers, self.loads.in_flight)
+        self.prefetcher = Prefetcher(gpu, self.tiers, self.loads.follow)
         self._salts = Salts(len(hellos))
         self._checkpoints_forks = settings.coalesce and not all(g.dense for g in engine.groups)
         self._live: dict[Sequence, None] = {}
@@ -98,7 +98,7 @@ class Planner:
         match = self._match(sequence, 0, limit)
         if self._checkpoints_forks:
             # Now, since vLLM asks nothing about it until the leader's prefill is nearly over.
-            cohorts.has_leader(self._engine, sequence, match.tokens, self.prefilling)
+            cohorts.follow(self._engine, sequence, match.tokens, self.prefilling)
         # With the whole prompt at hand, news from the folder can add nothing.
         needs_news = match.tokens < limit or self._weights_survey > self._surveyed
         # vLLM lets no request wait that may not load.
@@ -110,20 +110,23 @@ class Planner:
 
     def lookup(self, sequence: Sequence, local: int, tokens: int) -> Offer | None:
         """What can be loaded beyond the GPU's `local` tokens of `tokens`, or None for not yet."""
-        if sequence in self._surveys:
+        sequence.local_tokens, now = local, self._planned_at
+        patient = now - (sequence.waiting_since or now) < _MAX_WAIT_S
+        if sequence in self._surveys or (
+            patient and sequence.still_waits and sequence.still_waits()
+        ):
             return None
+        sequence.still_waits = None
         self.requeue(sequence)
         self._check_doubted_weights()
         self._identify(sequence)
-        sequence.local_tokens = local
         if not sequence.may_load:
             return _MISS
-        now, limit = self._clock(), self._limit(tokens)
+        limit = self._limit(tokens)
         match = self._worthwhile(sequence, local, limit)
         if self._should_wait(sequence, match):
-            if sequence.waiting_since is None:
-                sequence.waiting_since = now
-            if now - sequence.waiting_since < _MAX_WAIT_S:
+            sequence.waiting_since = sequence.waiting_since or self._clock()
+            if patient:
                 return None
             match = self._worthwhile(sequence, local, limit, ready_only=True)
         if match.dense_tokens > match.tokens:
@@ -135,7 +138,7 @@ class Planner:
             )
         if not match.spans:
             return _MISS
-        offer = self.loads.offer(sequence, match, local, tokens, len(self._live) == 1, now)
+        offer = self.loads.offer(sequence, match, tokens, alone=len(self._live) == 1)
         self._offered = (sequence, match, offer) if offer else None
         return offer
 
@@ -152,7 +155,8 @@ class Planner:
         self.prefilling[sequence] = None
         local = sequence.local_tokens
         sequence.cursors, sequence.stored_at = {}, self._clock()
-        sequence.computed_tokens, sequence.waiting_since = local + external, None
+        sequence.computed_tokens = local + external
+        sequence.waiting_since = sequence.still_waits = None
         self.counts["lookup_tokens", ""] += tokens - local
         if sequence.joined_cohort:
             sequence.joined_cohort = False
@@ -197,7 +201,7 @@ class Planner:
         self.saves.release(next(iter(self.loads.unverified), None))
         self.prefetcher.pump(now)
         self.tiers.tick(now)
-        self.loads.end_step()
+        self.loads.end_step(now)
         return self.jobs.take_plan()
 
     def hear(self, report: Report) -> None:
@@ -281,12 +285,13 @@ class Planner:
             self.prefetcher.add(sequence, match.spans)
 
     def _should_wait(self, sequence: Sequence, match: Match) -> bool:
-        if self._settings.coalesce and (
-            any(map(self.loads.in_flight, match.spans))
-            or cohorts.has_leader(self._engine, sequence, match.tokens, self.prefilling)
-        ):
-            sequence.joined_cohort = True
-            return True
+        if self._settings.coalesce:
+            loading = next(filter(None, map(self.loads.follow, match.spans)), None)
+            if wait := loading or cohorts.follow(
+                self._engine, sequence, match.tokens, self.prefilling
+            ):
+                sequence.still_waits, sequence.joined_cohort = wait, True
+                return True
         return any(span.pending for span in match.spans)
 
     def _start_load(self, sequence: Sequence, external: int) -> dict[str, int]:

@@ -29,7 +29,7 @@ class _Want:
 
 
 class Prefetcher:
-    def __init__(self, gpu: GpuPool, tiers: Tiers, in_flight: Callable[[Span], bool]) -> None:
+    def __init__(self, gpu: GpuPool, tiers: Tiers, in_flight: Callable[[Span], object]) -> None:
         self._gpu, self._tiers, self._in_flight = gpu, tiers, in_flight
         self._wants: dict[Sequence, _Want] = {}
         self.queue: dict[Sequence, _Want] = {}

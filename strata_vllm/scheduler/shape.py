@@ -6,6 +6,9 @@ from typing import Any, Protocol
 
 from strata_vllm.protocol import BASE_MODEL
 
+# Whether what a request waits for has yet to happen.
+Wait = Callable[[], bool]
+
 
 @dataclass(slots=True, eq=False)
 class Group:
@@ -94,6 +97,8 @@ class Sequence:
     cursors: dict[int, int] = field(default_factory=dict)
     stored_at: float = 0.0
     waiting_since: float | None = None
+    # vLLM asks about every waiting request each step. This answers without a lookup.
+    still_waits: Wait | None = None
     joined_cohort: bool = False
 
     def block_hash(self, group: Group, block: int) -> bytes:
