@@ -1,8 +1,12 @@
 """Strata on a harness server: its config, and what its metrics say."""
 
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
+
+import httpx
 
 from harness.server import Server
 
@@ -31,3 +35,34 @@ def wait_until(condition: Callable[[], object], timeout_s: float = 60) -> None:
 def settle(server: Server) -> None:
     """Returns once no save or write is in flight."""
     wait_until(lambda: not count(server, "queue_depth", queue="jobs"))
+
+
+class FaultyServer(Server):
+    """Strata on `folder`, whose disk does as `fault` says: slow SECONDS, hung, failing or full."""
+
+    def __init__(
+        self, model: Path, folder: Path, args: Sequence[object] = (), **settings: Any
+    ) -> None:
+        self._control = folder.with_suffix(".fault")
+        self.fault("")
+        config = strata(disk_path=folder, io="posix", **settings)
+        plugins = str(Path(__file__).parent / "plugins")
+        paths = os.pathsep.join(filter(None, [plugins, os.environ.get("PYTHONPATH")]))
+        env = {"PYTHONPATH": paths, "STRATA_FAULT_FILE": str(self._control)}
+        super().__init__(model, config | {"kv_connector_module_path": "strata_faults"}, args, env)
+
+    def fault(self, fault: str) -> None:
+        self._control.write_text(fault)
+
+    def hang_up(self, prompt: Sequence[int], after: Callable[[], object]) -> None:
+        """Sends a request, and closes its connection once `after` has returned."""
+        body = {"model": "model", "prompt": list(prompt), "max_tokens": 500, "ignore_eos": True}
+        url = f"{self.url}/v1/completions"
+        with httpx.stream("POST", url, json=body | {"stream": True}, trust_env=False, timeout=600):
+            after()
+
+
+def flip_bit(path: Path, offset: int) -> None:
+    with path.open("r+b") as file:
+        byte = os.pread(file.fileno(), 1, offset)
+        os.pwrite(file.fileno(), bytes([byte[0] ^ 0x40]), offset)
