@@ -14,6 +14,7 @@ from benchmarks.serving.prompts import Request, ask
 from benchmarks.serving.systems import Budget, System
 from harness import Server
 
+_BLOCK_TOKENS = 64  # vLLM's default.
 _QUIET_S = 0.4
 _WARM_UP_TOKENS = 512
 
@@ -94,6 +95,7 @@ class Deployment:
 
     def _start(self, budget: Budget) -> None:
         args = ["--max-model-len", budget.max_tokens, "--kv-cache-memory-bytes", budget.gpu]
+        args += ["--block-size", min(_BLOCK_TOKENS, budget.chunk_tokens)]
         args += ["--disable-uvicorn-access-log", *self._args]
         with contextlib.ExitStack() as running:
             # Peers leave their buffers behind when vLLM kills its engine.

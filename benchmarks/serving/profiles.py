@@ -15,8 +15,8 @@ from benchmarks.serving.workloads import (
 )
 from strata_vllm.config import GIB, MIB
 
-# Llama-3.1-8B. The others have its pages of 64 KiB or half that, and next to no weights.
 _LLAMA_8B = Shape(32, 32, 8, 4096, 14336, vocabulary=128256, dtype="bfloat16")
+# Next to no weights. The second has as many layers and KV bytes as Llama-3.1-8B.
 _SLIM = Shape(4, 2, 2, 128, 256)
 _FAT = Shape(32, 4, 4, 64, 64)
 
@@ -30,11 +30,11 @@ def _small() -> dict[str, Workload]:
     return {
         "documents": Documents(shared, 4096, clients=(1, 4), requests=12, repeats=2),
         "burst": Burst(shared, 4096, requests=8, repeats=5),
-        "unique": Unique(shared, 200, clients=8, requests=16, repeats=5, output_tokens=24),
+        "unique": Unique(shared, 200, clients=8, requests=16, repeats=4, output_tokens=16),
         "chat": Replay(chat, "chat", block_tokens=32, load=4, requests=300, clients=(1, 4)),
         "agent": Replay(agent, "agent", block_tokens=16, load=64, requests=300, clients=(1, 4)),
         "restart": Restart(replace(shared, disk=384 * MIB), 4096, requests=24),
-        "restore": Restore(Budget(_FAT, 2304, 320 * MIB, GIB, 2 * GIB), (1024, 2048), repeats=15),
+        "restore": Restore(Budget(_FAT, 2304, 320 * MIB, GIB, 2 * GIB), (2048,), repeats=21),
     }
 
 
@@ -46,7 +46,7 @@ def _smoke() -> dict[str, Workload]:
         "documents": Documents(budget, 1024, clients=(1, 2), requests=4, repeats=1),
         "burst": Burst(budget, 1024, requests=4, repeats=2),
         "unique": Unique(budget, 64, clients=2, requests=4, repeats=2, output_tokens=4),
-        "restore": Restore(budget, (1024,), repeats=3),
+        "restore": Restore(replace(budget, dram=48 * MIB), (1024,), repeats=3),
         "chat": Replay(trace, "chat", 16, load=4, requests=40, clients=(1, 2)),
         "agent": Replay(trace, "agent", 16, load=64, requests=40, clients=(1, 2)),
         "restart": Restart(replace(budget, disk=48 * MIB), 1024, requests=6),

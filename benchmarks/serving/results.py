@@ -16,7 +16,7 @@ from benchmarks.serving.deployment import Round
 from benchmarks.serving.systems import SYSTEMS
 from strata_vllm.config import MIB
 
-# Throughput is compared at this many times the mean TTFT of the better peer with one client.
+# Throughput is compared at this many times the mean TTFT of the best peer with one client.
 _TTFT_SLACK = 2
 _METHOD = [
     "Every system gets the same prompts in the same order, and stores generated tokens too.",
@@ -24,8 +24,8 @@ _METHOD = [
     "`answers` counts greedy answers that equal plain vLLM's. In 16 bits, rounding changes some.",
     "Disk bytes are the kernel's counts for the server's processes. Before each round, writes "
     "have drained and the cache's files have left the page cache.",
-    "`vs_peer` is the better peer's mean TTFT over this one. `tokens_per_s_at_limit` is "
-    f"interpolated at a mean TTFT of `limit_ms`, {_TTFT_SLACK}x the better peer's at the lightest "
+    "`vs_peer` is the best peer's mean TTFT over this one. `tokens_per_s_at_limit` is "
+    f"interpolated at a mean TTFT of `limit_ms`, {_TTFT_SLACK}x the best peer's at the lightest "
     "load; it is empty for a system that is never that fast.",
 ]
 

@@ -23,7 +23,8 @@ class Budget:
     gpu: int
     dram: int
     disk: int
-    chunk_tokens: int = 256  # The unit in which the peers store.
+    # The unit in which the peers store. vLLM's blocks are made no larger.
+    chunk_tokens: int = 256
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class LMCache(System):
 
     @contextlib.contextmanager
     def launch(self, budget: Budget, disk: Path) -> Iterator[Launch]:
-        eviction = {"eviction_policy": "LRU", "trigger_watermark": 0.95, "eviction_ratio": 0.1}
+        eviction = {"eviction_policy": "LRU", "trigger_watermark": 0.98, "eviction_ratio": 0.1}
         files = {
             "type": "fs_native",
             "base_path": str(disk),
@@ -134,9 +135,13 @@ class LMCache(System):
             "chunk-size": budget.chunk_tokens,
             "max-workers": 8 if has_gpu() else 2,
             "eviction-policy": "LRU",
-            "eviction-trigger-watermark": 0.8,
-            "eviction-ratio": 0.2,
-            "l2-prefetch-policy": "retain",
+            # With the default 0.8, and disk hits retained, documents of a quarter of DRAM found
+            # no room and none of them hit. With half of DRAM kept free, all did.
+            "eviction-trigger-watermark": 0.5,
+            "eviction-ratio": 0.3,
+            "l2-prefetch-policy": "default",
+            # Where that half would only repeat the GPU's pool, it is worth more as free room.
+            "l2-store-policy": "default" if budget.dram / 2 > budget.gpu else "skip_l1",
             "disable-observability": True,
             "l2-adapter": files,
         }
@@ -163,9 +168,11 @@ class LMCache(System):
             f"version {lmcache_version(self._packages)} in server mode, on vLLM's versions of the "
             "libraries that both need, as their pins contradict",
             "shim: puts back three names that vLLM 0.36.0 has dropped",
-            "a disk hit passes through its DRAM tier. It evicts once a second and not on demand, "
-            "so while that tier is full it drops stores and disk hits",
-            "its disk limit counts only what the running process wrote",
+            "stores and disk hits pass through its DRAM tier, and are dropped if that is full. "
+            "It evicts once a second and not on demand, so half of DRAM is kept free, or all of "
+            "it under skip_l1",
+            "its disk limit counts only what the running process wrote, and is enforced once a "
+            "second: see on_disk_mib",
             "it does not tell vLLM which tier served, so the split is taken from the bytes read",
         ]
         if not has_gpu():

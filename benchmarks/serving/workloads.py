@@ -162,23 +162,23 @@ class Restore(Workload):
             "median and quartiles. A load that overlaps compute can beat the drive's own rate. "
             "For disk hits, the peers' DRAM is emptied and Strata is restarted with none"
         )
+        asked = [
+            [ask(f"restore {tokens}", tokens, str(repeat)) for repeat in range(self.repeats + 1)]
+            for tokens in self.lengths
+        ]
         if not server.system.caches:  # Its answers are still needed for comparison.
-            for tokens in self.lengths:
-                yield server.measure("recompute", [self._request(tokens)])
+            yield server.measure("reference", [request for row in asked for request in row])
             return
-        for tokens in self.lengths:
-            server.send([self._request(tokens)])
+        for first, *_ in asked:
+            server.send([first])
             server.settle()
         for tier in ("dram", "disk"):
             empty_dram = tier == "disk" and server.system.reset_keeps_disk
             if tier == "disk" and not empty_dram:
                 server.restart(dram=0)
-            for tokens in self.lengths:
-                for repeat in range(self.repeats + 1):
+            for row in asked:
+                for repeat, request in enumerate(row):
                     server.server.reset_gpu_cache(external=empty_dram)
-                    pair = [server.measure(case, [self._request(tokens)]) for case in (tier, "gpu")]
+                    pair = [server.measure(case, [request]) for case in (tier, "gpu")]
                     if repeat:  # The first pays for whatever is set up lazily.
                         yield from pair
-
-    def _request(self, tokens: int) -> Request:
-        return ask(f"restore {tokens}", tokens, "")
