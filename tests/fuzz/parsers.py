@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of the extent header parser and the trace parser.
 
-    uv run --with atheris python tests/fuzz/parsers.py SECONDS [libFuzzer flags]
+    uv run --no-sync --with atheris python tests/fuzz/parsers.py SECONDS [libFuzzer flags]
 
 A parser may accept an input or raise its own error. Anything else ends the run with a non-zero
 status and leaves the input in a `crash-*` file.
