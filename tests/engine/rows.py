@@ -2,16 +2,24 @@
 
 import uuid
 from dataclasses import dataclass, field
+from functools import partialmethod
 from pathlib import Path
 from typing import NamedTuple
 
 from harness import Completion, Server, agree, models
-from harness.strata import count, settle, strata
+from harness.strata import settle, strata
 from strata_vllm.storage.extent import FileId, read_header
 
 # A short convolution forgets within three tokens, so a longer tail would hide a wrong state.
 PROMPT, STORED = models.prompt(643), 640
 MISS = {}
+
+
+class BriefServer(Server):
+    """Decode steps are most of a test's time, and four tokens are enough to complete a block."""
+
+    complete = partialmethod(Server.complete, max_tokens=4)
+    chat = partialmethod(Server.chat, max_tokens=4)
 
 
 @dataclass
@@ -25,10 +33,10 @@ class Row:
 
     def serve(self, *args, **settings):
         config = strata(**{"dram_size": "256MiB", "disk_path": self.disk} | settings)
-        return Server(self.model, config, [*self.args, *args], self.env)
+        return BriefServer(self.model, config, [*self.args, *args], self.env)
 
     def serve_without_connector(self):
-        return Server(self.model, None, self.args, self.env)
+        return BriefServer(self.model, None, self.args, self.env)
 
     def files(self):
         """The header of each file, by its path."""
@@ -51,12 +59,12 @@ def ask(server, prompt, **request):
     """The answer with the GPU's cache empty, and the tokens that each tier supplied."""
     settle(server)
     server.reset_gpu_cache()
-    before, errors = _hits(server), count(server, "errors")
+    before = _counts(server)
     is_chat = prompt and isinstance(prompt[0], dict)
     answer = (server.chat if is_chat else server.complete)(prompt, **request)
-    hits = {tier: n - before[tier] for tier, n in _hits(server).items() if n > before[tier]}
+    hits = {name: n - before[name] for name, n in _counts(server).items() if n > before[name]}
     # A failed load is counted as a hit, and its recompute gives the right answer too.
-    assert count(server, "errors") == errors
+    assert "errors" not in hits
     return answer, hits
 
 
@@ -84,7 +92,7 @@ def store(server, prompt=PROMPT, stored=STORED, **request):
 
 def store_a_turn(server, stored=STORED, **request):
     """Stores a turn whose answer completes a block, and returns the next turn."""
-    question = models.prompt(stored - 5, seed=1)
+    question = models.prompt(stored - 2, seed=1)
     turn = question + compute(server, question, **request).tokens
     return Case(turn, recompute(server, turn, **request), stored)
 
@@ -119,5 +127,7 @@ def flip_last_byte(path):
     path.write_bytes(data)
 
 
-def _hits(server):
-    return {tier: count(server, "hit_tokens", tier=tier) for tier in ("dram", "disk")}
+def _counts(server):
+    metrics = server.metrics()
+    hits = {t: metrics[f"vllm:strata_hit_tokens_total{{tier={t}}}"] for t in ("dram", "disk")}
+    return hits | {"errors": metrics["vllm:strata_errors_total"]}

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from harness import Server, agree, models
+from harness import agree, models
 from harness.server import environment
 from harness.strata import count, settle, strata, wait_until
 from tests.engine.rows import (
     PROMPT,
     STORED,
+    BriefServer,
     Case,
     Row,
     assert_restores,
@@ -126,7 +127,7 @@ def test_the_offline_class(tmp_path, llama, multiprocessing):
 def beside(row, connectors):
     config = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
     config["kv_connector_extra_config"] = {"connectors": connectors}
-    return Server(row.model, config, row.args, {"PYTHONPATH": str(Path(__file__).parent)})
+    return BriefServer(row.model, config, row.args, {"PYTHONPATH": str(Path(__file__).parent)})
 
 
 @pytest.mark.slow

@@ -86,10 +86,12 @@ def test_a_hybrid_answers_as_it_does_without_a_connector(tmp_path, model, env):
 
 
 @pytest.mark.slow
-def test_layers_that_share_kv_are_stored_once(tmp_path):
-    row = Row(models.gemma4(tmp_path / "model"), tmp_path / "disk")
+def test_layers_that_share_kv_in_blocks_of_256_tokens(tmp_path):
+    model = models.gemma4(tmp_path / "model")
+    row = Row(model, tmp_path / "disk", ("--block-size", 256), layout("LBHNC"))
 
-    assert_restores_from_both_tiers(row, store, store_a_turn)
+    steps = (partial(step, stored=512) for step in (store, store_a_turn))
+    assert_restores_from_both_tiers(row, *steps)
 
     layers = {file.group: len(file.page_bytes) for file in row.files().values()}
     assert sum(layers.values()) == 4  # of 6
@@ -105,13 +107,6 @@ def test_fp8_pages_of_16_tokens_that_are_no_multiple_of_a_sector(tmp_path):
 
     assert_same_without_connector(row, *cases)
     assert {size for file in row.files().values() for size in file.page_bytes} == {16 * 2 * 80}
-
-
-@pytest.mark.slow
-def test_blocks_of_256_tokens(tmp_path, llama):
-    row = Row(llama, tmp_path, ("--block-size", 256), layout("LBHNC"))
-
-    assert_restores_from_both_tiers(row, partial(store, stored=512))
 
 
 @pytest.mark.cuda

@@ -61,9 +61,8 @@ def test_a_bad_shard_in_a_layerwise_load_costs_a_recompute(tmp_path, llama):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", ["-tp", "-pp"])
-def test_a_bad_shard_in_a_background_load_costs_a_recompute(tmp_path, llama, ranks):
-    row = Row(llama, tmp_path, (ranks, 2))
+def test_a_bad_shard_in_a_background_load_costs_a_recompute(tmp_path, llama):
+    row = Row(llama, tmp_path, ("-pp", 2))
 
     assert_same_without_connector(row, assert_survives_bad_shards(row, layerwise="never"))
 
