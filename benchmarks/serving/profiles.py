@@ -68,8 +68,8 @@ def _gpu() -> dict[str, Workload]:
         "documents-32k": Documents(medium, 32768, clients, requests=12, repeats=2),
         "burst": Burst(medium, 32768, requests=16, repeats=5),
         "documents-128k": Documents(long, 131072, (1, 2), requests=5, repeats=2),
-        "chat": Replay(budget(131072, 18, 32, 52), "chat", 512, 4, 300, (1, 2, 4)),
-        "agent": Replay(budget(32768, 5, 8, 16, 128), "agent", 128, 64, 300, (1, 2, 4)),
+        "chat": Replay(budget(131072, 18, 32, 52), "chat", 512, 4, 300, (1, 2, 4), 16),
+        "agent": Replay(budget(32768, 5, 8, 16, 128), "agent", 128, 64, 300, (1, 2, 4), 16),
         "restart": Restart(budget(16384, 6, 10, 32), 16384, requests=32),
         "restore": Restore(budget(131072, 18, 48, 40), (8192, 32768, 131072), repeats=7),
     }

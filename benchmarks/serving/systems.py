@@ -70,7 +70,10 @@ class Strata(System):
         yield Launch(_config("StrataConnector", settings), settings=settings)
 
     def notes(self) -> list[str]:
-        return ["checks a checksum on every page from disk, which neither peer does"]
+        return [
+            "checks a checksum on every page from disk, which neither peer does",
+            "what it read ahead while a request queued counts as a DRAM hit: see read_mib",
+        ]
 
 
 class Offloader(System):
@@ -171,6 +174,7 @@ class LMCache(System):
             "stores and disk hits pass through its DRAM tier, and are dropped if that is full. "
             "It evicts once a second and not on demand, so half of DRAM is kept free, or all of "
             "it under skip_l1",
+            "it stages a request's whole stored prefix, even the part that the GPU holds",
             "its disk limit counts only what the running process wrote, and is enforced once a "
             "second: see on_disk_mib",
             "it does not tell vLLM which tier served, so the split is taken from the bytes read",

@@ -98,6 +98,7 @@ class Replay(Workload):
     load: int
     requests: int
     clients: tuple[int, ...]
+    output_tokens: int = 1
 
     def run(self, server: Deployment, trace_paths: Mapping[str, Path]) -> Steps:
         path = trace_paths[self.trace]
@@ -105,15 +106,15 @@ class Replay(Workload):
         turns = traces.sample(trace, self.requests, self.load)
         part = traces.part(trace, turns)
         asked = [
-            request._replace(prompt=request.prompt[: self.budget.max_tokens - 2])
-            for request in traces.to_requests(trace, turns, self.block_tokens, output_tokens=2)
+            request._replace(prompt=request.prompt[: self.budget.max_tokens - self.output_tokens])
+            for request in traces.to_requests(trace, turns, self.block_tokens, self.output_tokens)
         ]
         size = part.distinct_blocks * self.block_tokens * self.budget.model.bytes_per_token
         yield (
             f"{len(asked)} requests of {path.name}: whole conversations, started {self.load}x "
             f"sooner, in order but not at the trace's pace. A block of {trace.block_tokens} tokens "
-            f"becomes {self.block_tokens}, and answers are 2 tokens. The working set is "
-            f"{format_size(size)}; a cache with no limit would hit {part.ceiling:.0%} "
+            f"becomes {self.block_tokens}, and an answer has {self.output_tokens}. The working set "
+            f"is {format_size(size)}; a cache with no limit would hit {part.ceiling:.0%} "
             f"({trace.ceiling:.0%} in the whole trace). An untimed slice warms the cache, then "
             "the numbers of clients take turns, slice by slice"
         )
