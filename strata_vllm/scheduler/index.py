@@ -117,10 +117,13 @@ class Index:
 
     def spans(self, sequence: Sequence, group: Group, first: int, stop: int) -> Iterator[Span]:
         """The stored run that starts at `first`, with one probe an extent."""
-        table, key = self._tables[group.id], sequence.key
-        while first < stop and (extent := table.get(key(group, first))):
-            end = min(stop, extent.start + len(extent.keys))
-            if extent.keys[end - 1 - extent.start] != key(group, end - 1):
+        # `Sequence.key`, spelled out: this loop is most of what a lookup costs.
+        table, hashes, salt = self._tables[group.id], sequence.hashes, sequence.salt or b""
+        step = group.hashes_per_block
+        while first < stop and (extent := table.get(hashes[(first + 1) * step - 1] + salt)):
+            if (end := extent.start + len(extent.keys)) > stop:
+                end = stop
+            if extent.keys[end - 1 - extent.start] != hashes[end * step - 1] + salt:
                 end = _fork(sequence, extent, first, end)
             yield Span(extent, first, end)
             first = end

@@ -2,6 +2,7 @@
 
 Age counts requests and not seconds, so neither load nor an idle night changes a rank. A cell is
 a class and an age bucket. Evicted prompts are followed too, or only what was kept would teach.
+The order is LRU's except while the learned one is doing better.
 """
 
 from array import array
@@ -12,6 +13,7 @@ from itertools import chain
 
 import numpy as np
 
+from strata_vllm.scheduler.hazard import AGE_ENDS, Duel, fit_values
 from strata_vllm.scheduler.history import History, Stretch
 from strata_vllm.scheduler.policy import Lru, Run, Tier
 from strata_vllm.scheduler.shape import Sequence
@@ -28,19 +30,15 @@ _BRANCH_USES = 4
 # A request that has let this many pass was aborted, or its turn is too far off to hold room.
 _QUEUE_REQUESTS = 32
 
-_AGE_ENDS = [round(4 * 2 ** (age / 2)) for age in range(37)]
-_AGES = len(_AGE_ENDS)
-_WIDTHS = np.diff(_AGE_ENDS, prepend=0)
+_AGES = len(AGE_ENDS)
 _REFIT_REQUESTS = 32
-_HALF_LIFE_REQUESTS = 8192
-# Until this many requests have come back, the order is LRU's.
+_HALF_LIFE_REQUESTS = 4096
+# Until this many requests have come back, nothing has a value.
 _LEAST_RETURNS = 64
-# A cell follows its class and its age until it has seen about this many returns of its own.
-_PRIOR_RETURNS = 2
 
 
 class Learned(Lru):
-    def __init__(self, hash_tokens: int, history_bytes: int) -> None:
+    def __init__(self, hash_tokens: int, capacity_tokens: int, history_bytes: int) -> None:
         super().__init__()
         self._stride = max(1, _SAMPLE_TOKENS // hash_tokens)
         self._sample_tokens = self._stride * hash_tokens
@@ -49,22 +47,25 @@ class Learned(Lru):
         # Whether the queue is so long that an arrival says little of what is needed next.
         self.backlogged = False
         # Runs with their times of birth, by age bucket.
-        self._aging: list[deque[tuple[int, Run]]] = [deque() for _ in _AGE_ENDS]
-        cells = _CLASSES * _AGES
-        self._cells: list[list[dict[Run, None]]] = [[{} for _ in range(cells)] for _ in Tier]
-        # By cell: the tokens in it, those times the requests they sat through, and those reused.
-        self._waiting = np.zeros(cells)
-        self._exposed = np.zeros(cells)
-        self._reused = np.zeros(cells)
+        self._aging: list[deque[tuple[int, Run]]] = [deque() for _ in AGE_ENDS]
+        self._cells: list[list[dict[Run, None]]] = [
+            [{} for _ in range(_CLASSES * _AGES)] for _ in Tier
+        ]
+        # By cell: the tokens in it, those times the requests that they sat through, and those
+        # reused, before and since the last fit.
+        self._waiting, self._exposed, self._reused, self._just_reused = np.zeros(
+            (4, _CLASSES * _AGES)
+        )
         self._returns = self._returned_tokens = 0
-        # These are empty until there is enough to learn from.
+        self._duel = Duel(capacity_tokens)
+        self._values = [0.0] * (_CLASSES * _AGES)
         self.typical_value = 0.0
-        self._values: list[float] = []
+        # Each tier's cells, worst first. Empty while the order is LRU's.
         self._ranked: list[list[dict[Run, None]]] = []
 
     def value(self, run: Run) -> float:
         """Hits per token held per request, at the best holding time. 0 if not yet known."""
-        return self._values[run.cell] if self._values else 0.0
+        return self._values[run.cell]
 
     def runs(self, tier: Tier) -> Iterable[Run]:
         if not self._ranked:
@@ -116,7 +117,7 @@ class Learned(Lru):
             stretch.run = run.shared if shared and run.shared else run
             stretch.uses += 1
         for old, tokens in lost.items():
-            self._reused[old.cell] += tokens
+            self._just_reused[old.cell] += tokens
             self._count(old, -tokens)
         total = sum(lost.values())
         self._count(run, total - run.shared_tokens)
@@ -136,7 +137,7 @@ class Learned(Lru):
 
     def _pass_time(self) -> None:
         self._now += 1
-        for end, runs, older in zip(_AGE_ENDS, self._aging, self._aging[1:], strict=False):
+        for end, runs, older in zip(AGE_ENDS, self._aging, self._aging[1:], strict=False):
             while runs and runs[0][0] + end < self._now:
                 born, run = runs.popleft()
                 run.aging = bool(run.tokens or any(run.members))
@@ -156,16 +157,26 @@ class Learned(Lru):
         run.cell += 1
 
     def _refit(self) -> None:
-        shape, a_return = (_CLASSES, _AGES), self._returned_tokens / self._returns
-        values = _values(
-            self._reused.reshape(shape) / a_return, self._exposed.reshape(shape) / a_return
+        self._reused += self._just_reused
+        waiting, exposed, reused, just_reused = (
+            counts.reshape(_CLASSES, _AGES)
+            for counts in (self._waiting, self._exposed, self._reused, self._just_reused)
         )
-        values[_QUEUED, : bisect_right(_AGE_ENDS, _QUEUE_REQUESTS)] = values.max() * 2
-        self.typical_value = float(np.median(values[:_SHARED, 0]))
+        a_return = self._returned_tokens / self._returns
+        # Shared prefixes come back far sooner than the rest, and would skew the pool.
+        values = fit_values(reused / a_return, exposed / a_return, pool=slice(_SHARED))
+        self._duel.round(just_reused, waiting, values)
+        values[_QUEUED, : bisect_right(AGE_ENDS, _QUEUE_REQUESTS)] = values.max() * 2
+        if self._duel.learned_leads:
+            order = np.lexsort((-(np.arange(values.size) % _AGES), values.ravel())).tolist()
+            self._ranked = [[cells[cell] for cell in order] for cells in self._cells]
+        else:
+            # Found extents have no counts of their own, so theirs are the pool's values.
+            values[:_SHARED], self._ranked = np.minimum.accumulate(values[_FOUND]), []
         self._values = values.ravel().tolist()
-        order = np.lexsort((-(np.arange(values.size) % _AGES), values.ravel())).tolist()
-        self._ranked = [[cells[cell] for cell in order] for cells in self._cells]
-        for counts in (self._reused, self._exposed):
+        self.typical_value = float(np.median(values[:_SHARED, 0]))
+        just_reused.fill(0)
+        for counts in (reused, exposed):
             counts *= 0.5 ** (_REFIT_REQUESTS / _HALF_LIFE_REQUESTS)
 
     def _open_found(self) -> Run:
@@ -180,21 +191,3 @@ class Learned(Lru):
     def _unfile(self, run: Run, tier: Tier) -> None:
         super()._unfile(run, tier)
         del self._cells[tier][run.cell][run]
-
-
-def _values(reused: np.ndarray, exposed: np.ndarray) -> np.ndarray:
-    """Each cell's best ratio of hits to holding time, from counts by class and age."""
-    # Shared prefixes come back far sooner than the rest, and would skew the pool.
-    totals = reused[:_SHARED].sum(0).tolist(), exposed[:_SHARED].sum(0).tolist()
-    pooled, guess = [], 1 / _AGE_ENDS[0]
-    for hits, held in zip(*totals, strict=True):
-        pooled.append((hits + 0.25) / (held + 0.25 / guess))
-        guess = pooled[-1] * 0.7  # where nothing has been seen, older is worse
-    scale = (reused.sum(1) + _PRIOR_RETURNS) / (exposed @ pooled + _PRIOR_RETURNS)
-    rate = (reused + _PRIOR_RETURNS) / (exposed + _PRIOR_RETURNS / np.outer(scale, pooled))
-    hazard = rate * _WIDTHS
-    before = hazard.cumsum(1) - hazard
-    # [class, age now, later age]: the chance of being used at the later age and no sooner.
-    alive = np.triu(np.exp(np.minimum(before[:, :, None] - before[:, None, :], 0)))
-    used = alive * -np.expm1(-hazard)[:, None, :]
-    return (used.cumsum(2) / np.maximum((used / rate[:, None, :]).cumsum(2), 1e-300)).max(2)

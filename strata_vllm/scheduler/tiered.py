@@ -27,10 +27,11 @@ class Tiered(Tiers):
         self, index: Index, jobs: Jobs, counts: Counts, room: Room, engine: Engine
     ) -> None:
         super().__init__(index, jobs, counts, room, engine)
-        group = min(engine.groups, key=lambda group: group.block_tokens)
+        group = min(engine.groups, key=lambda group: (not group.dense, group.block_tokens))
         blocks = room.slots + room.disk_bytes // group.disk_block_bytes
         self.policy = Learned(
             group.block_tokens // group.hashes_per_block,
+            blocks * group.block_tokens // max(1, sum(group.dense for group in engine.groups)),
             max(_LEAST_HISTORY_BYTES, blocks * _HISTORY_BYTES_PER_BLOCK),
         )
         # The value of the disk's worst, averaged over the last eighth of its size in writes.

@@ -98,9 +98,6 @@ class Workers:
     def next_answer_at(self) -> float:
         return self._running[0][0] if self._running else inf
 
-    def is_reading(self, now: float) -> bool:
-        return self._free_at["disk_read"] > now
-
     def run(self, plan: Plan, now: float, compute_s: float) -> float:
         """Starts the plan's jobs. Returns when its step ends, which layer-wise loads delay."""
         step_end = now + compute_s

@@ -34,8 +34,8 @@ class Result:
     ttft_mean_s: float
     ttft_p50_s: float
     ttft_p99_s: float
-    # The share of the replay that the GPU spent in steps. Near 1, TTFT is mostly queueing.
-    gpu_busy: float
+    # The share of the time that some request was waiting or running.
+    busy: float
 
 
 class Replay:
@@ -58,12 +58,15 @@ class Replay:
             reserved_tokens=0,
         )
         self._gpu, self._workers = Gpu(cache_blocks), Workers(machine, size)
+        # Slots that the trace can never fill would only take memory.
+        hello = self._workers.hello
+        hello.slots = min(hello.slots, 2 * trace.distinct_blocks + 16 * longest)
         self._now = self._busy_s = 0.0
         self.planner = Planner(
-            settings, self._engine, self._gpu, [self._workers.hello], lambda: self._now, placement
+            settings, self._engine, self._gpu, [hello], lambda: self._now, placement
         )
         self._waiting: deque[Sequence] = deque()
-        self._put_off: dict[Sequence, tuple] = {}
+        self._needs_budget: set[Sequence] = set()
         self._loading: dict[str, Sequence] = {}
         self._loaded: list[Sequence] = []
         self._running: deque[Sequence] = deque()
@@ -79,7 +82,9 @@ class Replay:
                 self._waiting.append(Sequence(str(arrived), hashes, tokens))
                 self.planner.arrive(self._waiting[-1])
                 arrived += 1
+            before, live = self._now, arrived > len(self._ttfts)
             self._step(requests[arrived].arrival_s if arrived < len(requests) else inf)
+            self._busy_s += live * (self._now - before)
             on_progress(len(self._ttfts))
         p50, p99 = np.percentile(self._ttfts, [50, 99]).tolist()
         return Result(
@@ -90,7 +95,7 @@ class Replay:
             ttft_mean_s=float(np.mean(self._ttfts)),
             ttft_p50_s=p50,
             ttft_p99_s=p99,
-            gpu_busy=self._busy_s / self._now,
+            busy=self._busy_s / self._now,
         )
 
     def _step(self, next_arrival: float) -> None:
@@ -99,11 +104,10 @@ class Replay:
         compute_s = tokens / self._tokens_per_s
         step_end = workers.run(planner.plan(), self._now, compute_s)
         if tokens:
-            self._busy_s += step_end - self._now
             self._now = step_end
         else:
             poll = self._now + _POLL_S
-            if not self._waiting:
+            if planner.jobs or not self._waiting:
                 poll = max(poll, workers.next_answer_at)
             event = min(next_arrival, poll, *workers.awaited.values())
             self._now = max(self._now, event) if event < inf else self._now + _POLL_S
@@ -143,26 +147,16 @@ class Replay:
 
     def _try(self, sequence: Sequence, budget: int) -> int | None:
         """Admits the request if it can go on, and returns the tokens that it takes of the step."""
-        # The answer changes when others start or finish, or when a kind of transfer is over.
-        planner = self.planner
-        state = (
-            len(self._ttfts),
-            len(self._running),
-            bool(budget),
-            bool(self._gpu.pinned),
-            len(self._workers.awaited),
-            self._workers.is_reading(self._now),
-            self._now // 1,
-        )
-        if self._put_off.pop(sequence, None) == state and planner.jobs:
-            offer = None
-        else:
-            local = self._gpu.cached_blocks(sequence.hashes) * self._block_tokens
-            offer = planner.lookup(sequence, local, sequence.prompt_tokens)
-        in_background = offer and offer.tokens and not offer.layerwise
-        if not (offer and (budget or in_background)):
-            self._put_off[sequence] = state
+        if not budget and sequence in self._needs_budget:
             return None
+        local = self._gpu.cached_blocks(sequence.hashes) * self._block_tokens
+        if (offer := self.planner.lookup(sequence, local, sequence.prompt_tokens)) is None:
+            return None
+        in_background = offer.tokens and not offer.layerwise
+        if not (budget or in_background):
+            self._needs_budget.add(sequence)
+            return None
+        self._needs_budget.discard(sequence)
         self._held_blocks += len(sequence.hashes) + 1
         self._hits.update(self.planner.admit(sequence, sequence.prompt_tokens, offer.tokens))
         self._hits["gpu"] += local
