@@ -61,7 +61,7 @@ class Server:
         python: str | Path = sys.executable,
         start_timeout_s: float = 600,
     ) -> None:
-        port = _free_port()
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.start_s = 0.0
         model = Path(model).resolve() if Path(model).exists() else model
@@ -251,7 +251,7 @@ def _is_float32(model: Path) -> bool:
     return config.exists() and json.loads(config.read_text()).get("dtype") == "float32"
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]

@@ -14,7 +14,7 @@ from typing import Any
 
 import httpx
 
-from harness.server import ServerError, _free_port
+from harness.server import ServerError, free_port
 
 _START_TIMEOUT_S = 180
 
@@ -28,7 +28,7 @@ def lmcache_version(packages: Path) -> str:
 @contextlib.contextmanager
 def lmcache_server(flags: dict[str, Any], env: dict[str, str]) -> Iterator[tuple[int, int]]:
     """Yields the process's id and the port for vLLM. A flag that is True takes no value."""
-    port, http_port = _free_port(), _free_port()
+    port, http_port = free_port(), free_port()
     # Its metrics are a page of the HTTP server. It opens no Prometheus port in this mode.
     flags = flags | {"host": "127.0.0.1", "port": port}
     flags |= {"http-host": "127.0.0.1", "http-port": http_port}

@@ -69,6 +69,8 @@ class SchedulerAdapter:
             self.planner.greet(ranked)
         else:
             self.planner = Planner(self._settings, self._engine, self._pool, ranked)
+            # One step at once, so that the gauges and the KV events show what the disk holds.
+            self.planner.survey()
             logger.info("Strata: %s", _summary(self._settings, self._engine, self.planner, ranked))
             if self._manager.block_pool.enable_kv_cache_events:
                 self.events = Events(
@@ -98,6 +100,10 @@ class SchedulerAdapter:
         sequence = self.requests[request.request_id][1]
         sequence.may_load = not request.skip_reading_external_kv
         sequence.junction_tokens = request.shared_prefix_boundary
+        if request.has_failed_kv_load and request.prefill_stats:
+            # After a failed layer-wise load, vLLM would still tell the client of cached tokens.
+            prompt = request.num_prompt_tokens
+            request.prefill_stats.set(prompt, min(local, prompt), 0)
         if (offer := self.planner.lookup(sequence, local, request.num_tokens)) is None:
             return None, False
         self._share_junction(request, sequence)

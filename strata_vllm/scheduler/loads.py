@@ -36,6 +36,8 @@ class _Parked:
     spans: list[Span]
     blocks: int
     from_disk: bool
+    tokens: int
+    started_at: float
     running: bool = True
 
 
@@ -88,6 +90,7 @@ class Loads:
         sequence: Sequence,
         spans: list[Span],
         offer: Offer,
+        now: float,
         on_failure: Callable[[Sequence], None],
     ) -> None:
         copies, reads = self._sources(sequence, spans)
@@ -112,7 +115,8 @@ class Loads:
             self.unverified[job.id] = None
             self._step_load_s += self._costs.load_seconds(spans) or 0
         else:
-            self._park(sequence, job, spans)
+            blocks = sum(span.stop - span.first for span in spans)
+            self._park(sequence, _Parked(job.id, spans, blocks, bool(reads), offer.tokens, now))
 
     def release(self, sequence: Sequence) -> None:
         """The request runs, has failed or is gone. Those who waited for it ask again."""
@@ -126,6 +130,15 @@ class Loads:
                 claims.pop(sequence, None)
                 if not claims:
                     del self._claims[span.extent]
+
+    def abandon_slow(self, now: float) -> None:
+        """Cancels loads that the disk, now that it has been measured, cannot finish in time."""
+        for parked in self.parked.values():
+            if parked.from_disk and parked.running:
+                left_s = (self._costs.load_seconds(parked.spans) or 0) - (now - parked.started_at)
+                if left_s > (self._costs.recompute_seconds(parked.tokens) or left_s):
+                    self._tiers.jobs.plan.cancels.append(parked.job)
+                    parked.running = False
 
     def add_compute(self, tokens: int) -> None:
         """This step computes that many more tokens, which layer-wise loads can hide behind."""
@@ -172,13 +185,12 @@ class Loads:
                 reads.append(Read(extent.name, group, len(extent.keys), offset, rest))
         return list(copies.values()), reads
 
-    def _park(self, sequence: Sequence, job: Load, spans: list[Span]) -> None:
-        parked = _Parked(job.id, spans, sum(s.stop - s.first for s in spans), bool(job.reads))
+    def _park(self, sequence: Sequence, parked: _Parked) -> None:
         self.parked[sequence] = parked
         self._parked_blocks[parked.from_disk] += parked.blocks
         if self._next and self._next[0] is sequence:
             self._next = None
-        for span in spans:
+        for span in parked.spans:
             # Without a prefix cache followers gain only from DRAM's copy of what was on disk.
             if self._engine.prefix_caching or span.disk_blocks:
                 self._claims.setdefault(span.extent, {})[sequence] = span

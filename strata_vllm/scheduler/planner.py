@@ -88,9 +88,9 @@ class Planner:
         self._check_doubted_weights()
         survey = self._weights_survey
         if self._salts.salt(sequence.adapter) is None:
-            survey = self._survey()
+            survey = self.survey()
         if was_idle and self.tiers.room.disk_bytes:
-            survey = self._survey()
+            survey = self.survey()
         elif self._surveys:
             survey = max(survey, next(reversed(self._surveys.values())))
         self._identify(sequence)
@@ -221,6 +221,8 @@ class Planner:
                 self._gpu.forget_all()
                 self.saves.drop_held("failed_load")
             self.jobs.answer(done)
+        if ("seconds", "disk_read") in report.counts:
+            self.loads.abandon_slow(self._clock())
         self.tiers.tick(self._clock())
 
     @property
@@ -245,7 +247,7 @@ class Planner:
     def _check_doubted_weights(self) -> None:
         if self._weights_in_doubt:
             self._weights_in_doubt = False
-            self._weights_survey = self._survey(check_weights=True)
+            self._weights_survey = self.survey(check_weights=True)
 
     def _limit(self, tokens: int) -> int:
         return self._engine.align(tokens - self._engine.reserved_tokens)
@@ -281,7 +283,7 @@ class Planner:
                 stop = match.dense_tokens // group.block_tokens if group.dense else 0
                 spans += self.index.spans(sequence, group, 0, stop)
         self.tiers.visit(sequence, [span.extent for span in spans])
-        if sequence.may_load and not self.costs.disk_is_slower(match.spans, match.tokens):
+        if sequence.may_load:
             self.prefetcher.add(sequence, match.spans)
 
     def _should_wait(self, sequence: Sequence, match: Match) -> bool:
@@ -305,10 +307,12 @@ class Planner:
         hits = {"dram": external - from_disk, "disk": from_disk}
         for tier, tokens in hits.items():
             self.counts["hit_tokens", tier] += tokens
-        self.loads.start(sequence, match.spans, offer, on_failure=self.requeue)
+        self.loads.start(sequence, match.spans, offer, self._clock(), on_failure=self.requeue)
         return hits
 
-    def _survey(self, check_weights: bool = False) -> int:
+    def survey(self, check_weights: bool = False) -> int:
+        """Asks every rank for its news, and returns the job's id."""
+
         def end(ok: bool) -> None:
             self._surveyed = max(self._surveyed, job.id)
             for sequence in [s for s, needs in self._surveys.items() if needs <= self._surveyed]:

@@ -51,7 +51,8 @@ class Saves:
                 stop -= (stop - first) % group.extent_blocks
             if stop <= first:
                 continue
-            if crowded and self.pinned_blocks > self._engine.gpu_blocks // 2:
+            held_by_disk = self.pinned_blocks - self.briefly_pinned_blocks
+            if crowded and held_by_disk > self._engine.gpu_blocks // 2:
                 if final:
                     self._tiers.counts["dropped_blocks", "gpu_pins"] += stop - first
                 continue

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from harness import Server, models
-from harness.server import _free_port
+from harness.server import free_port
 from harness.strata import count, settle, strata, wait_until
 
 pytestmark = [
@@ -41,7 +41,7 @@ def exercise(server, cache):
 
 @pytest.fixture(scope="module")
 def api(llama, tmp_path_factory):
-    folder, address = tmp_path_factory.mktemp("prometheus"), f"127.0.0.1:{_free_port()}"
+    folder, address = tmp_path_factory.mktemp("prometheus"), f"127.0.0.1:{free_port()}"
     settings = strata(dram_size="3MiB", disk_path=folder / "cache", layerwise="always")
     with (
         Server(llama, settings, ["--block-size", 16]) as server,

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from harness import Server, agree, models
-from harness.server import _free_port
+from harness.server import free_port
 from harness.strata import count, settle, wait_until
 
 MOONCAKE = importlib.util.find_spec("mooncake")
@@ -54,7 +54,7 @@ def listens(port):
 @pytest.fixture
 def store(tmp_path):
     """The servers' environment, and a function that reads one of the master's metrics."""
-    port, metrics_port = _free_port(), _free_port()
+    port, metrics_port = free_port(), free_port()
     config = documented("standalone-store")
     config |= {"master_server_address": f"127.0.0.1:{port}", "local_buffer_size": "16MB"}
     (tmp_path / "mooncake.json").write_text(json.dumps(config))
@@ -67,7 +67,7 @@ def store(tmp_path):
     master = {"rpc_address": "127.0.0.1", "metrics_host": "127.0.0.1"}
     with running("mooncake_master", rpc_port=port, metrics_port=metrics_port, **master):
         wait_until(lambda: listens(port) and listens(metrics_port))
-        client = {"host": "127.0.0.1", "port": _free_port(), "global_segment_size": "128MB"}
+        client = {"host": "127.0.0.1", "port": free_port(), "global_segment_size": "128MB"}
         with running("mooncake_client", **client, **shared):
             wait_until(lambda: metric("master_total_capacity_bytes"))
             yield {"MOONCAKE_CONFIG_PATH": str(tmp_path / "mooncake.json")}, metric

@@ -14,7 +14,7 @@ WINDOW = 32
 POISON = 0x5A5A5A5A
 
 _ATTENTION = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
-_LATENT = MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=6, dtype=torch.float32)
+_LATENT = MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=126, dtype=torch.float32)
 _INDEXER = MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=2, dtype=torch.float32)
 _STATE = MambaSpec(block_size=BLOCK, shapes=((32,),), dtypes=(torch.float32,))
 

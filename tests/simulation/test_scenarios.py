@@ -215,6 +215,19 @@ def test_a_disk_slower_than_prefill_is_left_alone_and_tried_again(on_disk):
     assert world.serve(DOCUMENT) == {"disk": STORED}
 
 
+def test_a_load_is_abandoned_once_the_disk_proves_too_slow(start):
+    world = start(shape="mla_with_indexer", slots=16, token_s=1e-4)
+    world.serve(prompt(481))
+    world.restart()
+    world.serve(prompt(400, 1))
+    world.disk.trouble, began = "slow", world.runtime.now
+    request = world.ask(prompt(481))
+    world.step_until(request.is_finished)
+    assert request.has_failed_kv_load
+    assert world.answered(request)
+    assert world.runtime.now - began < 2  # its 30 files would take 3 s
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("layerwise", ["always", "never"])
 def test_damage_costs_a_recompute_and_is_stored_again(on_disk, layerwise, ranks):
