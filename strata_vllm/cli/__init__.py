@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from strata_vllm.cli import clear, doctor, inspect, verify, warm
+from strata_vllm.cli import clear, doctor, inspect, simulate, verify, warm
 from strata_vllm.cli.output import reporting_errors, say
 
 app = typer.Typer(
@@ -13,7 +13,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (doctor.doctor, inspect.inspect, verify.verify, clear.clear, warm.warm):
+for command in (
+    doctor.doctor,
+    inspect.inspect,
+    verify.verify,
+    clear.clear,
+    warm.warm,
+    simulate.simulate,
+):
     app.command()(reporting_errors()(command))
 
 
