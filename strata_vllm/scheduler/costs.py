@@ -30,7 +30,7 @@ class Rate:
 
     def seconds_for(self, amount: float) -> float | None:
         """None while too little has been seen to tell a rate from a latency."""
-        if not self._amount or (self._amount < self._least and self._seconds < 1):
+        if not self._amount or (self._amount < self._least and self._seconds < 0.5):
             return None
         return amount * self._seconds / self._amount
 

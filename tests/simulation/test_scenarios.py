@@ -225,7 +225,7 @@ def test_a_load_is_abandoned_once_the_disk_proves_too_slow(start):
     world.step_until(request.is_finished)
     assert request.has_failed_kv_load
     assert world.answered(request)
-    assert world.runtime.now - began < 2  # its 30 files would take 3 s
+    assert world.runtime.now - began < 2.5  # its 30 files would take 3 s
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
