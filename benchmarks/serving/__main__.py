@@ -7,12 +7,12 @@ covers all that is there, so parts can be run one by one, or copied in from else
 import argparse
 import shlex
 import shutil
+import signal
 import statistics
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import peers, report
@@ -29,6 +29,8 @@ from strata_vllm.storage.rates import drive_rates
 
 def main() -> None:
     options = _parse()
+    # Under a time limit too, servers must be stopped and the disk folder removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     failures = []
     if not options.report_only:
         for run in range(options.first_run, options.first_run + options.repeats):
@@ -125,7 +127,7 @@ def _run(group: dict[str, Workload], system: System, run: int, options: argparse
 
 
 def _system_notes(server: Deployment) -> list[str]:
-    settings: Sequence[str] = [f"`{server.settings}`"] if server.settings else []
+    settings = [f"`{server.settings}`"] if server.settings else []
     return [*settings, *server.system.notes()]
 
 

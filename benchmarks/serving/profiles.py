@@ -30,7 +30,8 @@ def _small() -> dict[str, Workload]:
     return {
         "documents": Documents(shared, 4096, clients=(1, 4), requests=12, repeats=2),
         "burst": Burst(shared, 4096, requests=8, repeats=5),
-        "unique": Unique(shared, 200, clients=8, requests=16, repeats=4, output_tokens=16),
+        # Just over a chunk, or the peers would store nothing.
+        "unique": Unique(shared, 260, clients=8, requests=16, repeats=4, output_tokens=16),
         "chat": Replay(chat, "chat", block_tokens=32, load=4, requests=300, clients=(1, 4)),
         "agent": Replay(agent, "agent", block_tokens=16, load=64, requests=300, clients=(1, 4)),
         "restart": Restart(replace(shared, disk=384 * MIB), 4096, requests=24),

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,8 @@ _METHOD = [
     "Every system gets the same prompts in the same order, and stores generated tokens too.",
     "Load is a closed loop of `clients`. `tokens_per_s` counts prompt tokens, served or computed.",
     "`answers` counts greedy answers that equal plain vLLM's. In 16 bits, rounding changes some.",
-    "Disk bytes are the kernel's counts for the server's processes. Before each round, writes "
-    "have drained and the cache's files have left the page cache.",
+    "Disk bytes are the kernel's counts for the server's processes. Writes drain after each "
+    "round and are dropped from the page cache, and every system reads with O_DIRECT.",
     "`vs_peer` is the best peer's mean TTFT over this one. `tokens_per_s_at_limit` is "
     f"interpolated at a mean TTFT of `limit_ms`, {_TTFT_SLACK}x the best peer's at the lightest "
     "load; it is empty for a system that is never that fast.",
@@ -78,7 +78,7 @@ def write_report(folder: Path) -> None:
         notes += _unique(f"{p.system}: {note}" for p in own for note in p.system_notes)
         report.write(workload, rows, folder, plots, notes, _machine(own))
     if overview:
-        plots = [Plot("workload", "ttft_ms", "system", title="Mean TTFT", log_y=True)]
+        plots = [Plot("workload", "ttft_ms", "system", title="Mean TTFT")]
         report.write("serving", overview, folder, plots, _METHOD, _machine(parts))
 
 
@@ -161,12 +161,12 @@ def _name(system: str) -> str:
     return system.partition(":")[0]
 
 
-def _grouped(items: Sequence[Any], key: Any) -> dict[Any, list[Any]]:
+def _grouped(items: Iterable[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
     return groups
 
 
-def _unique(items: Any) -> list[str]:
+def _unique(items: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(items))
