@@ -17,6 +17,9 @@ class Event(Protocol):
 class Stream(Protocol):
     """Runs its work in order, beside the model. One thread uses it at a time."""
 
+    def wait(self, event: Event) -> None:
+        """Blocks the calling thread until the event."""
+
     def copy(self, pages: Pages) -> None:
         """Queues copies between pinned DRAM and the GPU."""
 

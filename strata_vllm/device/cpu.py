@@ -21,6 +21,9 @@ class CpuEvent:
 
 
 class CpuStream:
+    def wait(self, event: Event) -> None:
+        pass
+
     def copy(self, pages: Pages) -> None:
         host.copy_pages(pages)
 

@@ -32,6 +32,10 @@ class CudaStream:
         # High priority, so that a short scatter does not queue behind a long prefill kernel.
         self._stream = torch.cuda.Stream(index, priority=-1)
 
+    def wait(self, event: Event) -> None:
+        with self._current():
+            event.synchronize()
+
     def copy(self, pages: Pages) -> None:
         with self._current():
             if pages[2].min() >= DMA_MIN_PAGE_BYTES:

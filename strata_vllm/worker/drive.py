@@ -192,7 +192,7 @@ class Drive:
         if transfer.failed or not self.writable:
             raise Cancelled
         if writing.after:
-            writing.after.synchronize()
+            lane.stream.wait(writing.after)
 
         @contextlib.contextmanager
         def disk_call(size: int) -> Iterator[None]:

@@ -37,7 +37,7 @@ class Copier:
         size = sum(len(copy.slots) * int(self._gpu[copy.group].sizes.sum()) for copy in copies)
         try:
             if after:
-                after.synchronize()
+                self._stream.wait(after)
             with transfer.copying(), self._tally.moving(route, size):
                 self._copy(transfer, copies)
         except Cancelled:

@@ -39,6 +39,9 @@ class LateStream:
     def dawdle(self):
         self.runtime.sleep(self.runtime.rng.choice((0, 0, 0.001, 0.02)))
 
+    def wait(self, event):
+        event.synchronize()
+
     def copy(self, pages):
         self.enqueue(lambda: host.copy_pages(pages))
 
