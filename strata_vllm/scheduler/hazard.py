@@ -6,6 +6,8 @@ AGE_ENDS = [round(4 * 2 ** (age / 2)) for age in range(37)]
 _WIDTHS = np.diff(AGE_ENDS, prepend=0)
 # A cell follows its class and its age until it has seen about this many returns of its own.
 _PRIOR_RETURNS = 8
+# Nearby ages lend a cell their evidence, half as much for each bucket between.
+_NEARBY = 0.5 ** abs(np.subtract.outer(range(len(AGE_ENDS)), range(len(AGE_ENDS))))
 # The duel remembers about this many rounds.
 _DUEL_KEEP = 0.5 ** (1 / 32)
 
@@ -20,7 +22,9 @@ def fit_values(reused: np.ndarray, exposed: np.ndarray, pool: slice) -> np.ndarr
         pooled.append((hits + 0.25) / (held + 0.25 / guess))
         guess = max(pooled[-1] * 0.7, 1e-15)  # where nothing has been seen, older is worse
     scale = (reused.sum(1) + _PRIOR_RETURNS) / (exposed @ pooled + _PRIOR_RETURNS)
-    rate = (reused + _PRIOR_RETURNS) / (exposed + _PRIOR_RETURNS / np.outer(scale, pooled))
+    prior = np.outer(scale, pooled)
+    expected = exposed * prior
+    rate = prior * (reused @ _NEARBY + _PRIOR_RETURNS) / (expected @ _NEARBY + _PRIOR_RETURNS)
     hazard = rate * _WIDTHS
     before = hazard.cumsum(1) - hazard
     # [class, age now, later age]: the chance of being used at the later age and no sooner.
@@ -36,18 +40,12 @@ class Duel:
         self._capacity = capacity_tokens
         # By cell, how much more of it the learned order would keep than LRU would.
         self._stakes: np.ndarray | float = 0.0
-        self._lead = self._variance = 0.0
-
-    @property
-    def learned_leads(self) -> bool:
-        """By more than chance would give it."""
-        return self._lead > self._variance**0.5
+        # The tokens that it has lately hit and LRU would not have, less the reverse.
+        self.lead = 0.0
 
     def round(self, reused: np.ndarray, waiting: np.ndarray, values: np.ndarray) -> None:
         """Settles the last round by the tokens reused since, and sets up the next."""
-        gain = float((reused * self._stakes).sum())
-        self._lead = self._lead * _DUEL_KEEP + gain
-        self._variance = self._variance * _DUEL_KEEP**2 + gain**2
+        self.lead = self.lead * _DUEL_KEEP + float((reused * self._stakes).sum())
         # What is evicted young is not there to be valuable later.
         order = np.argsort(-np.minimum.accumulate(values, axis=1), axis=None, kind="stable")
         kept = np.empty(values.size)

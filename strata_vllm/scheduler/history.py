@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from strata_vllm.scheduler.policy import Run
 
 # A stretch with its entry in the table and the run that it keeps alive, by tracemalloc.
-_STRETCH_BYTES = 640
+_STRETCH_BYTES = 700
 
 
 @dataclass(slots=True, eq=False)

@@ -109,8 +109,8 @@ class Index:
     def holds(self, extent: Extent) -> bool:
         return self.by_name.get(extent.name) is extent
 
-    def has(self, group: Group, key: bytes) -> bool:
-        return key in self._tables[group.id]
+    def get(self, group: Group, key: bytes) -> Extent | None:
+        return self._tables[group.id].get(key)
 
     def find(self, sequence: Sequence, group: Group, block: int) -> Extent | None:
         return self._tables[group.id].get(sequence.key(group, block))

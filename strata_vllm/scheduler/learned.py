@@ -32,7 +32,7 @@ _QUEUE_REQUESTS = 32
 
 _AGES = len(AGE_ENDS)
 _REFIT_REQUESTS = 32
-_HALF_LIFE_REQUESTS = 4096
+_HALF_LIFE_REQUESTS = 8192
 # Until this many requests have come back, nothing has a value.
 _LEAST_RETURNS = 64
 
@@ -165,9 +165,11 @@ class Learned(Lru):
         a_return = self._returned_tokens / self._returns
         # Shared prefixes come back far sooner than the rest, and would skew the pool.
         values = fit_values(reused / a_return, exposed / a_return, pool=slice(_SHARED))
+        # A shared prefix is worth no less than what rests on it.
+        values[_SHARED] = values[: _SHARED + 1].max(0)
         self._duel.round(just_reused, waiting, values)
         values[_QUEUED, : bisect_right(AGE_ENDS, _QUEUE_REQUESTS)] = values.max() * 2
-        if self._duel.learned_leads:
+        if self._duel.lead > 0:
             order = np.lexsort((-(np.arange(values.size) % _AGES), values.ravel())).tolist()
             self._ranked = [[cells[cell] for cell in order] for cells in self._cells]
         else:

@@ -104,7 +104,10 @@ class Lru:
         return Run(next(self._orders), found=True)
 
     def _file(self, run: Run, tier: Tier) -> None:
-        self._runs[tier][run] = None
+        runs = self._runs[tier]
+        runs[run] = None
+        if run.shared in runs:  # a head leaves after its tail
+            runs[run.shared] = runs.pop(run.shared)
 
     def _unfile(self, run: Run, tier: Tier) -> None:
         del self._runs[tier][run]

@@ -3,7 +3,7 @@
 from itertools import takewhile
 
 from strata_vllm.scheduler.index import Extent, Index
-from strata_vllm.scheduler.shape import Engine
+from strata_vllm.scheduler.shape import Engine, Group
 
 
 def stranded_by(lost: Extent, index: Index, engine: Engine) -> list[Extent]:
@@ -16,7 +16,7 @@ def stranded_by(lost: Extent, index: Index, engine: Engine) -> list[Extent]:
     if all(group.dense for group in engine.groups):
         beyond = [extent for extent in members if extent.depth_tokens >= limit]
     else:
-        resume = _deepest_resume(members, limit, lost, index, engine)
+        resume = _deepest_resume(members, limit, index, engine)
         # A full-attention extent that starts at the resume is past it; a state there is not.
         beyond = [extent for extent in members if extent.depth_tokens + extent.group.dense > resume]
     beyond.sort(key=lambda extent: -extent.depth_tokens)
@@ -24,23 +24,27 @@ def stranded_by(lost: Extent, index: Index, engine: Engine) -> list[Extent]:
     return list(takewhile(lambda extent: not extent.pins, beyond))
 
 
-def _deepest_resume(
-    members: list[Extent], limit: int, lost: Extent, index: Index, engine: Engine
-) -> int:
+def _deepest_resume(members: list[Extent], limit: int, index: Index, engine: Engine) -> int:
+    dense = [extent for extent in members if extent.group.dense]
+    # Every group's block that ends at the same token has the same key.
+    keys = {
+        block * extent.group.block_tokens: key
+        for extent in dense
+        for block, key in enumerate(extent.keys, extent.start + 1)
+    }
+
+    def can_resume(group: Group, tokens: int) -> bool:
+        first = group.first_needed(tokens) * group.block_tokens
+        while tokens > first and tokens in keys:
+            if not (extent := index.get(group, keys[tokens])):
+                return False
+            tokens = extent.start * group.block_tokens
+        return True
+
     sparse = [group for group in engine.groups if not group.dense]
-    dense = sorted((e for e in members if e.group.dense), key=lambda extent: -extent.end_tokens)
-    for extent in dense:
-        size, last = extent.group.block_tokens, engine.align(min(extent.end_tokens, limit))
-        for tokens in range(last, extent.depth_tokens, -engine.alignment_tokens):
-            # Every group's block that ends at a boundary has the same key.
-            key = extent.keys[tokens // size - 1 - extent.start]
-            if all(index.has(group, key) for group in sparse) and not _needs(lost, tokens):
-                return tokens
+    for tokens in sorted(keys, reverse=True):
+        possible = tokens <= limit and tokens == engine.align(tokens)
+        if possible and all(can_resume(group, tokens) for group in sparse):
+            return tokens
     # Anything shallower belongs to requests that came later.
     return min([limit, *(extent.depth_tokens for extent in dense)])
-
-
-def _needs(extent: Extent, tokens: int) -> bool:
-    """Whether a resume at `tokens` reads some of the extent."""
-    group = extent.group
-    return group.first_needed(tokens) < extent.stop and extent.start * group.block_tokens < tokens

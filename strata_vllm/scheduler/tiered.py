@@ -6,12 +6,12 @@ from strata_vllm.protocol import Counts
 from strata_vllm.scheduler.index import Extent, Index
 from strata_vllm.scheduler.jobs import Jobs
 from strata_vllm.scheduler.learned import Learned
-from strata_vllm.scheduler.policy import DRAM, Run
+from strata_vllm.scheduler.policy import DISK, DRAM, Run
 from strata_vllm.scheduler.shape import Engine, Sequence
 from strata_vllm.scheduler.tiers import Intake, Room, Tiers, awaits_write
 
 # A full disk takes an extent only if it is worth this many times what it would evict.
-_GATE = 1.6
+_GATE = 1.5
 # Space is cheap for an extent that is worth this many times what the disk is losing.
 _CHEAP = 64
 # The share of DRAM that is kept free or ready to leave, so that no save waits for a write.
@@ -97,6 +97,10 @@ class Tiered(Tiers):
                 yield victim
         yield from passed
         yield from victims
+
+    def _disk_victims(self) -> Iterator[Extent]:
+        """Whatever its class, the newest prompt stays whole until the next one comes."""
+        return (e for e in self.policy.victims(DISK) if e.rank is not self._growing)
 
     def _admits(self, extent: Extent, victims: list[Extent]) -> bool:
         """The write gate."""

@@ -163,6 +163,9 @@ class Tiers:
     def _dram_victims(self, incoming: Extent) -> Iterator[Extent]:
         return self.policy.victims(DRAM)
 
+    def _disk_victims(self) -> Iterator[Extent]:
+        return self.policy.victims(DISK)
+
     def _admits(self, extent: Extent, victims: list[Extent]) -> bool:
         """Whether an extent is worth the files that it would evict."""
         return True
@@ -215,7 +218,7 @@ class Tiers:
 
     def _make_disk_room(self, extent: Extent, sequence: Sequence | None) -> bool:
         short, victims = self.disk_used + extent.disk_bytes - self.room.disk_bytes, []
-        candidates = self.policy.victims(DISK)
+        candidates = self._disk_victims()
         while short > 0:
             if (victim := next(candidates, None)) is None:
                 return False
