@@ -84,7 +84,7 @@ def simulate(
     except TraceError as error:
         raise Failure(f"{trace}: {error}") from None
 
-    cases = list(product(machines, (PLACEMENTS[placement], Tiers)))
+    cases = [(machine, kind) for machine in machines for kind in (PLACEMENTS[placement], Tiers)]
     with progress("Replaying", len(cases) * len(requests.requests)) as advance:
         results = sweep(requests, cases, advance)
     runs = [

@@ -8,9 +8,11 @@ _VALUE_BYTES = 2
 
 def token_bytes(model: str) -> int:
     """Raises ValueError, or OSError for a model that cannot be found."""
+    path = Path(model).expanduser()
+    if model.startswith(("/", ".", "~")) and not path.exists():
+        raise ValueError("there is no such folder")
     from transformers import AutoConfig
 
-    path = Path(model).expanduser()
     source = path if path.exists() else model
     config = AutoConfig.from_pretrained(source, trust_remote_code=False).get_text_config()
     try:

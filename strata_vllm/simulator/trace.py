@@ -1,6 +1,7 @@
 """Request traces in Mooncake's JSON Lines format."""
 
 import gzip
+import io
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -76,8 +77,8 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         with path.open("rb") as file:
             raw = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
-            for number, line in enumerate(raw, 1):
-                if text := line.decode("utf-8-sig", "replace").strip():
+            for number, line in enumerate(io.TextIOWrapper(raw, "utf-8-sig", "replace"), 1):
+                if text := line.strip():
                     yield number, text
     except (OSError, EOFError, zlib.error) as error:
         raise TraceError(getattr(error, "strerror", None) or f"bad gzip data: {error}") from None
