@@ -5,6 +5,7 @@ Runs on the GPU if there is one. If not, "GPU" below is plain memory and the fig
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import random
@@ -98,11 +99,16 @@ class Prefix:
         if has_gpu():
             link = link_rates(size=min(self.size, GIB), repeats=2)
             return link.from_gpu if route.startswith("GPU") else link.to_gpu
-        pool = self.rig.worker._pool.buffer.data
-        target = np.ones(min(self.size, len(pool)), np.uint8)
+        source, target = self._plain
         began = time.perf_counter()
-        target[:] = pool[: len(target)]
+        target[:] = source
         return len(target) / (time.perf_counter() - began)
+
+    @functools.cached_property
+    def _plain(self) -> np.ndarray:
+        memory = host_buffer(2 * min(self.size, GIB)).data
+        memory[:] = 1
+        return memory.reshape(2, -1)
 
     def fio_rate(self) -> float:
         files = ":".join(str(path.relative_to(self.folder)) for path in self._files())
