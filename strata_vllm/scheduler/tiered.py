@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from strata_vllm.protocol import Counts
+from strata_vllm.protocol import Counts, Write
 from strata_vllm.scheduler.index import Extent, Index
-from strata_vllm.scheduler.jobs import Jobs
+from strata_vllm.scheduler.jobs import Jobs, OnEnd
 from strata_vllm.scheduler.learned import Learned
 from strata_vllm.scheduler.policy import DISK, DRAM, Run
 from strata_vllm.scheduler.shape import Engine, Sequence
@@ -36,8 +36,11 @@ class Tiered(Tiers):
         )
         # The value of the disk's worst, averaged over the last eighth of its size in writes.
         self._price = 0.0
-        two_steps = 2 * sum(engine.step_tokens // g.block_tokens + 1 for g in engine.groups)
-        self._ready_slots = min(room.slots // 2, max(two_steps, int(room.slots * _READY_SHARE)))
+        burst = 2 * sum(engine.step_tokens // group.block_tokens + 1 for group in engine.groups)
+        self._burst_blocks = min(burst, engine.gpu_blocks // 8)
+        self._ready_slots = min(room.slots // 2, max(burst, int(room.slots * _READY_SHARE)))
+        # Blocks on their way from the GPU straight to the disk, and how the last write went.
+        self._bypassing_blocks, self._write_failed = 0, False
         self._demotion_due = False
         # The run that took room last. It cannot make way for its own next blocks.
         self._growing: Run | None = None
@@ -95,12 +98,26 @@ class Tiered(Tiers):
                 slots += 0 if victim.rank is incoming.rank else len(victim.slots)
             else:
                 yield victim
+        # A disk that keeps up takes the new blocks instead, and nothing is lost.
+        if self._price and not self._write_failed and self._bypassing_blocks < self._burst_blocks:
+            return
         yield from passed
         yield from victims
 
     def _disk_victims(self) -> Iterator[Extent]:
         """Whatever its class, the newest prompt stays whole until the next one comes."""
         return (e for e in self.policy.victims(DISK) if e.rank is not self._growing)
+
+    def _write(self, extent: Extent, sources: list[int], from_gpu: bool) -> tuple[Write, OnEnd]:
+        job, on_end = super()._write(extent, sources, from_gpu)
+        self._bypassing_blocks += from_gpu * len(sources)
+
+        def end(ok: bool) -> None:
+            self._bypassing_blocks -= from_gpu * len(sources)
+            self._write_failed = not ok
+            on_end(ok)
+
+        return job, end
 
     def _admits(self, extent: Extent, victims: list[Extent]) -> bool:
         """The write gate."""

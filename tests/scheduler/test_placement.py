@@ -237,6 +237,18 @@ def test_dram_takes_new_blocks_whatever_the_disk_does(disk):
     assert server.counts["dropped_blocks", "disk_behind"] >= 30 * 16 - 64
 
 
+@pytest.mark.parametrize("disk", ["hung", "failing"])
+def test_dram_takes_new_blocks_when_a_full_disk_stops(disk):
+    server = Server(64, 128)
+    server.learn()
+    server.disk, hits = disk, []
+    for _ in range(20):
+        prompt = fresh(12)
+        server.serve(prompt)
+        hits.append(server.serve(prompt))
+    assert hits[10:] == [12] * 10
+
+
 def test_what_returns_outlives_what_does_not():
     assert Server(128).learn() > 3 * Server(128, placement="flat").learn()
 
