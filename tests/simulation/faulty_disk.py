@@ -2,6 +2,7 @@
 
 import errno
 import os
+from pathlib import Path
 
 from strata_vllm.storage.posix import PosixFile
 
@@ -21,6 +22,10 @@ class FaultyDisk:
     def files(self):
         return sorted(self._root.glob("*/*/*.strata"))
 
+    def used_bytes(self):
+        walk = os.walk(self._root)
+        return sum(Path(at, name).stat().st_size for at, _, names in walk for name in names)
+
     def pick_trouble(self):
         self.chance = 0.5
         self.trouble = self._rng.choice([None] * 40 + ["slow", "slow", "hung", "failing", "full"])
@@ -38,7 +43,7 @@ class FaultyDisk:
                 case "cut":
                     del data[max(13, rng.randrange(len(data))) :]
                 case "swap" if (other := rng.choice(files)).exists():
-                    data = other.read_bytes()
+                    data = other.read_bytes()[: len(data)]
                 case _:
                     path.unlink()
                     continue

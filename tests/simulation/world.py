@@ -110,10 +110,7 @@ class World:
         assert not (books.prefilling or books._live or engine.connector._scheduler.requests)
         assert not any(worker._open for worker in engine.workers)
         assert not books.counts.get(("errors", "device")), "a thread raised"
-        for drive in engine.workers[0].disk.drives if self.setup.disk_bytes else ():
-            assert drive.catalog.folder.used <= drive.catalog.folder.limit, (
-                "the disk is over budget"
-            )
+        assert self.disk.used_bytes() <= self.setup.disk_bytes, "the disk is over budget"
 
     def _between_schedules(self):
         rng, engine = self.rng, self.engine
