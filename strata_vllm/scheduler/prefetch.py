@@ -1,7 +1,7 @@
 """Disk to DRAM for requests that have to queue, so that the wait hides the read."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from strata_vllm.scheduler.costs import disk_bytes
@@ -50,17 +50,26 @@ class Prefetcher:
 
     def pump(self, now: float) -> None:
         """Starts reads for the requests that this step left waiting."""
-        while self.queue and self._has_room():
-            sequence = max(
-                self.queue, key=lambda s: response_ratio(now - s.arrived_at, self.queue[s].size)
-            )
+        if not (self.queue and self._has_room()):
+            return
+        for sequence in sorted(
+            self._next_in_line(),
+            key=lambda s: -response_ratio(now - s.arrived_at, self.queue[s].size),
+        ):
             want = self.queue[sequence]
-            while want.spans and self._has_room():
-                if not self._fetch(sequence, want, want.spans[0]):
+            while want.spans:
+                if not (self._has_room() and self._fetch(sequence, want, want.spans[0])):
                     return
                 want.spans.popleft()
-            if not want.spans:
-                del self.queue[sequence]
+            del self.queue[sequence]
+
+    def _next_in_line(self) -> Iterator[Sequence]:
+        """As many of the oldest as fit. One far back would hold DRAM for all of its wait."""
+        room = self._tiers.room.slots * _DRAM_SHARE - self.held_slots
+        for sequence, want in self.queue.items():
+            yield sequence
+            if (room := room - sum(span.disk_blocks for span in want.spans)) <= 0:
+                return
 
     def _has_room(self) -> bool:
         share = self._tiers.room.slots * _DRAM_SHARE
