@@ -11,6 +11,7 @@ import json
 import random
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from unittest.mock import patch
 from strata_vllm.config import GIB, Settings
 from strata_vllm.scheduler import loads, prefetch
 from strata_vllm.scheduler.flat import Flat
+from strata_vllm.scheduler.hazard import Duel
 from strata_vllm.scheduler.learned import Learned
 from strata_vllm.scheduler.tiered import Tiered
 from strata_vllm.scheduler.tiers import Tiers
@@ -29,7 +31,8 @@ from strata_vllm.simulator.trace import Record, Trace, make_trace, read_lines, r
 TOKEN_BYTES = 128 << 10
 BLOCK_TOKENS = 512
 PLACEMENTS = {"LRU": Tiers, "flat": Flat, "tiered": Tiered}
-# Trace, GiB of DRAM, GiB of disk.
+# Trace, GiB of DRAM, GiB of disk. "4x" starts conversations four times as often, and "/4" divides
+# every timestamp by four.
 Row = tuple[str, int, int]
 TABLE: list[Row] = [
     ("chat", 214, 0),
@@ -41,9 +44,16 @@ TABLE: list[Row] = [
     ("agent 4x", 64, 250),
     ("agent 4x", 256, 500),
     ("agent 4x", 256, 2000),
-    ("agent 16x", 256, 2000),
+    ("agent /4", 256, 2000),
+    ("agent /100", 256, 2000),
 ]
-SCARCE, ROOMY, BUSY = ("chat", 64, 500), ("chat", 256, 2000), ("agent 4x", 256, 2000)
+SCARCE, ROOMY, AGENT = ("chat", 64, 500), ("chat", 256, 2000), ("agent", 256, 2000)
+BURSTS = ("bursts", 16, 500)
+# Followers take what their leader loaded from the GPU's prefix cache, so this row has one.
+GPU_GIB = {BURSTS: 32}
+
+
+AHEAD = property(lambda duel: 1.0, lambda duel, lead: None)
 
 
 def never(*arguments: object) -> bool:
@@ -60,15 +70,16 @@ def without_order() -> contextlib.ExitStack:
 # Each is a setting, or a patch, and the rows on which it has work to do.
 ABLATIONS: dict[str, tuple[Settings | Callable[[], Any], list[Row]]] = {
     "classes": (lambda: patch.object(Learned, "_classify", never), [TABLE[0], SCARCE]),
+    "duel": (lambda: patch.object(Duel, "lead", AHEAD, create=True), [("slow talks", 64, 0)]),
     "gate": (lambda: patch("strata_vllm.scheduler.tiered._GATE", 0), [SCARCE]),
     "single copies": (lambda: patch("strata_vllm.scheduler.tiered._CHEAP", 0), [SCARCE]),
     "demotion": (lambda: patch.object(Tiered, "_demote", never), [SCARCE]),
-    "write-behind": (lambda: patch.object(Tiered, "_writes_behind", never), [ROOMY]),
-    "promotion": (lambda: patch.object(Tiered, "promote", never), [BUSY]),
-    "prefetch": (lambda: patch.object(prefetch.Prefetcher, "add", never), [BUSY]),
-    "response ratio": (without_order, [BUSY]),
-    "cohorts": (Settings(coalesce=False), [BUSY, ("bursts", 64, 500)]),
-    "layer-wise": (Settings(layerwise="never"), [BUSY]),
+    "write-behind": (lambda: patch.object(Tiered, "_writes_behind", never), [AGENT]),
+    "promotion": (lambda: patch.object(Tiered, "promote", never), [AGENT]),
+    "prefetch": (lambda: patch.object(prefetch.Prefetcher, "add", never), [ROOMY, AGENT]),
+    "response ratio": (without_order, [ROOMY, AGENT]),
+    "cohorts": (Settings(coalesce=False), [BURSTS]),
+    "layer-wise": (Settings(layerwise="never"), [ROOMY, AGENT]),
 }
 
 
@@ -173,14 +184,19 @@ def main() -> None:
             return synthetic(name)
         kind, _, factor = name.partition(" ")
         path = getattr(arguments, kind)
-        return faster(path, int(factor[:-1])) if factor else read_trace(path)
+        if factor.endswith("x"):
+            return faster(path, int(factor[:-1]))
+        trace, divisor = read_trace(path), int(factor[1:] or 1)
+        requests = [r._replace(arrival_s=r.arrival_s / divisor) for r in trace.requests]
+        return replace(trace, requests=requests)
 
     def run(row: Row, label: str, placement: type[Tiers], settings: Settings) -> None:
         name, dram, disk = row
         trace = load(name)
         gc.freeze()
         started = time.process_time()
-        replay = Replay(trace, Machine(TOKEN_BYTES, dram * GIB, disk * GIB), placement, settings)
+        machine = Machine(TOKEN_BYTES, dram * GIB, disk * GIB, GPU_GIB.get(row, 0) * GIB)
+        replay = Replay(trace, machine, placement, settings)
         result = replay.run()
         extents = replay.planner.index.by_name.values()
         at_risk = sum(extent.disk_bytes for extent in extents if not extent.on_disk)

@@ -44,7 +44,7 @@ class Learned(Lru):
         self._sample_tokens = self._stride * hash_tokens
         self._history = History(history_bytes)
         self._now = 0
-        # Whether the queue is so long that an arrival says little of what is needed next.
+        # Whether the last request admitted had queued behind many others.
         self.backlogged = False
         # Runs with their times of birth, by age bucket.
         self._aging: list[deque[tuple[int, Run]]] = [deque() for _ in AGE_ENDS]
