@@ -48,7 +48,7 @@ TABLE: list[Row] = [
     ("agent /100", 256, 2000),
 ]
 SCARCE, ROOMY, AGENT = ("chat", 64, 500), ("chat", 256, 2000), ("agent", 256, 2000)
-BURSTS = ("bursts", 16, 500)
+QUEUED, BURSTS = ("agent /4", 256, 2000), ("bursts", 16, 500)
 # Followers take what their leader loaded from the GPU's prefix cache, so this row has one.
 GPU_GIB = {BURSTS: 32}
 
@@ -70,14 +70,14 @@ def without_order() -> contextlib.ExitStack:
 # Each is a setting, or a patch, and the rows on which it has work to do.
 ABLATIONS: dict[str, tuple[Settings | Callable[[], Any], list[Row]]] = {
     "classes": (lambda: patch.object(Learned, "_classify", never), [TABLE[0], SCARCE]),
-    "duel": (lambda: patch.object(Duel, "lead", AHEAD, create=True), [("slow talks", 64, 0)]),
+    "duel": (lambda: patch.object(Duel, "lead", AHEAD, create=True), [("unique, talks", 40, 0)]),
     "gate": (lambda: patch("strata_vllm.scheduler.tiered._GATE", 0), [SCARCE]),
     "single copies": (lambda: patch("strata_vllm.scheduler.tiered._CHEAP", 0), [SCARCE]),
     "demotion": (lambda: patch.object(Tiered, "_demote", never), [SCARCE]),
     "write-behind": (lambda: patch.object(Tiered, "_writes_behind", never), [AGENT]),
     "promotion": (lambda: patch.object(Tiered, "promote", never), [AGENT]),
-    "prefetch": (lambda: patch.object(prefetch.Prefetcher, "add", never), [ROOMY, AGENT]),
-    "response ratio": (without_order, [ROOMY, AGENT]),
+    "prefetch": (lambda: patch.object(prefetch.Prefetcher, "add", never), [ROOMY, AGENT, QUEUED]),
+    "response ratio": (without_order, [ROOMY, AGENT, QUEUED]),
     "cohorts": (Settings(coalesce=False), [BURSTS]),
     "layer-wise": (Settings(layerwise="never"), [ROOMY, AGENT]),
 }
@@ -144,12 +144,16 @@ def talks(gap: Callable[[random.Random], float]) -> Callable[[random.Random, New
     return prompts
 
 
-def phases(rng: random.Random, new: New) -> Prompts:
-    """What was learned turns false, twice."""
-    for number, kind in enumerate((scan, SYNTHETIC["quick talks"], drift)):
-        for at, prompt in kind(rng, new):
-            if at < REQUESTS / 2:
-                yield number * REQUESTS / 2 + at, prompt
+def phases(*names: str) -> Callable[[random.Random, New], Prompts]:
+    """One workload after another, so that what was learned turns false."""
+
+    def prompts(rng: random.Random, new: New) -> Prompts:
+        for number, name in enumerate(names):
+            for at, prompt in SYNTHETIC[name](rng, new):
+                if at < REQUESTS / 2:
+                    yield number * REQUESTS / 2 + at, prompt
+
+    return prompts
 
 
 SYNTHETIC: dict[str, Callable[[random.Random, New], Prompts]] = {
@@ -161,7 +165,8 @@ SYNTHETIC: dict[str, Callable[[random.Random, New], Prompts]] = {
     "quick talks": talks(lambda rng: rng.expovariate(1 / 30)),
     "slow talks": talks(lambda rng: rng.lognormvariate(5, 1.5)),
     "timed talks": talks(lambda rng: rng.gauss(120, 5)),
-    "phases": phases,
+    "scan, talks, drift": phases("scan", "quick talks", "drift"),
+    "unique, talks": phases("unique", "quick talks"),
 }
 
 

@@ -69,8 +69,15 @@ class Learned(Lru):
 
     def runs(self, tier: Tier) -> Iterable[Run]:
         if not self._ranked:
-            return super().runs(tier)
-        return chain.from_iterable(filter(None, self._ranked[tier]))
+            yield from super().runs(tier)
+            return
+        heads = []
+        for run in chain.from_iterable(filter(None, self._ranked[tier])):
+            if run.tail and run.tail.members[tier]:
+                heads.append(run)  # whatever its class, it stays while its tail does
+            else:
+                yield run
+        yield from heads
 
     def arrive(self, sequence: Sequence) -> None:
         super().arrive(sequence)
@@ -112,7 +119,7 @@ class Learned(Lru):
             # More uses than this conversation can account for.
             shared = shared and stretch.uses > 2 * turn + 2
             if shared:
-                run.shared = run.shared or self._start(Run(run.order), _SHARED)
+                run.shared = run.shared or self._start(Run(run.order, tail=run), _SHARED)
                 run.shared_tokens += tokens
             stretch.run = run.shared if shared and run.shared else run
             stretch.uses += 1
@@ -165,8 +172,6 @@ class Learned(Lru):
         a_return = self._returned_tokens / self._returns
         # Shared prefixes come back far sooner than the rest, and would skew the pool.
         values = fit_values(reused / a_return, exposed / a_return, pool=slice(_SHARED))
-        # A shared prefix is worth no less than what rests on it.
-        values[_SHARED] = values[: _SHARED + 1].max(0)
         self._duel.round(just_reused, waiting, values)
         values[_QUEUED, : bisect_right(AGE_ENDS, _QUEUE_REQUESTS)] = values.max() * 2
         if self._duel.lead > 0:

@@ -30,9 +30,11 @@ class Run:
     # Found on disk, and so of any number of prefixes.
     found: bool = False
     members: tuple[dict[Extent, None], ...] = field(default_factory=lambda: ({}, {}))
-    # Extents that start in the first `shared_tokens` belong to the run `shared` instead.
+    # Extents that start in the first `shared_tokens` belong to the run `shared` instead,
+    # whose `tail` is this one.
     shared: "Run | None" = None
     shared_tokens: int = 0
+    tail: "Run | None" = None
     # The write gate's answer, which holds for the whole run so that no tail goes without its head.
     worth_writing: bool | None = None
     # For the learned policy: its class and age, and the tokens that nobody has used since.

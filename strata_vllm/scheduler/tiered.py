@@ -48,7 +48,9 @@ class Tiered(Tiers):
     def visit(self, sequence: Sequence, used: list[Extent]) -> None:
         if self.disk_used < self.room.disk_bytes / 2:
             self._price = 0.0  # it moves only on eviction, and somebody has emptied the disk
-        self.prefetches = self._is_cheap(self.policy.typical_value) and not self.policy.backlogged
+        # Behind a long queue, a prefetched copy would leave DRAM again before its turn.
+        cheap = self.policy.typical_value >= _CHEAP * self._price
+        self.prefetches = cheap and not self.policy.backlogged
         super().visit(sequence, used)
 
     def use(self, sequence: Sequence, extents: list[Extent]) -> None:
@@ -57,11 +59,11 @@ class Tiered(Tiers):
             return
         for extent in extents:
             twice = extent.on_disk and len(extent.slots) == len(extent.keys)
-            if twice and not (extent.pins or self._keeps_both(extent)):
+            if twice and not (extent.pins or self._is_cheap(extent)):
                 self.discard_file(extent.name)
 
     def promote(self, extent: Extent, blocks: list[int], sequence: Sequence) -> Intake | None:
-        return super().promote(extent, blocks, sequence) if self._keeps_both(extent) else None
+        return super().promote(extent, blocks, sequence) if self._is_cheap(extent) else None
 
     def tick(self, now: float) -> None:
         if self._demotion_due:
@@ -69,17 +71,11 @@ class Tiered(Tiers):
             self._demote()
         super().tick(now)
 
-    def _is_cheap(self, value: float) -> bool:
-        """Never with a full disk and a long queue: every miss then delays the whole queue."""
-        return not self._price or (value >= _CHEAP * self._price and not self.policy.backlogged)
-
-    def _keeps_both(self, extent: Extent) -> bool:
-        return self._is_cheap(self.policy.value(extent.rank))
+    def _is_cheap(self, extent: Extent) -> bool:
+        return self.policy.value(extent.rank) >= _CHEAP * self._price
 
     def _writes_behind(self, extent: Extent) -> bool:
-        return (
-            self._keeps_both(extent) or self.disk_used + extent.disk_bytes <= self.room.disk_bytes
-        )
+        return self._is_cheap(extent) or self.disk_used + extent.disk_bytes <= self.room.disk_bytes
 
     def _demote(self) -> None:
         """Queues a write for whatever is next to leave DRAM and is nowhere else."""
