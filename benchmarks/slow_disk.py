@@ -18,8 +18,10 @@ def main() -> None:
     options = parser.parse_args()
     times: dict[str, list[float]] = {"idle server": [], "behind a restore": []}
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch, ThreadPoolExecutor(1) as pool:
-        model, document = models.llama(Path(scratch, "model")), models.prompt(4001)
-        with FaultyServer(model, Path(scratch, "kv"), dram_size=0) as server:
+        model, document = models.llama(Path(scratch, "model")), models.prompt(3969)
+        # Steps too small to time a prefill by, or Strata would recompute and spare the disk.
+        args = ["--max-num-batched-tokens", 192]
+        with FaultyServer(model, Path(scratch, "kv"), args, dram_size=0) as server:
             server.complete(document, 1)
             settle(server)
             for _ in range(options.repeats):
