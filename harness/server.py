@@ -243,6 +243,9 @@ def environment() -> dict[str, str]:
         env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         # Idle OpenMP threads would spin, on cores that other ranks and the connector need.
         env["OMP_WAIT_POLICY"] = "PASSIVE"
+        # Freed tensors are reused, as on a GPU. Faulting in fresh ones is slow and uneven.
+        env["MALLOC_MMAP_MAX_"] = "0"
+        env["MALLOC_TRIM_THRESHOLD_"] = str(1 << 30)
     return env
 
 

@@ -57,7 +57,8 @@ def _parse() -> argparse.Namespace:
     add(
         "--systems",
         nargs="+",
-        default=list(SYSTEMS),
+        # No GPU holds the working sets of its profile.
+        default=[name for name in SYSTEMS if not (has_gpu() and name == "unbounded")],
         help=f"{' '.join(SYSTEMS)}, or with changed settings: offloader:block_size=64,KEY=VALUE",
     )
     add("--chat-trace", type=Path, help="JSON Lines in Mooncake's format, with 512-token blocks")

@@ -12,7 +12,7 @@ from typing import Any, Self
 from benchmarks.serving import client, host
 from benchmarks.serving.prompts import Request, ask
 from benchmarks.serving.systems import Budget, System
-from harness import Server
+from harness import Server, has_gpu
 
 _BLOCK_TOKENS = 64  # vLLM's default.
 _QUIET_S = 0.4
@@ -58,11 +58,12 @@ class Deployment:
 
     def store(self, documents: Sequence[str], tokens: int) -> None:
         """Computes the documents that this deployment has not seen, and empties the GPU's cache."""
-        if self.system.caches:
+        if self.system.caches or self.system.lasting_gpu_bytes:
             self.send([ask(name, tokens, "") for name in documents if name not in self._stored])
         self._stored.update(documents)
         self.settle()
-        self.server.reset_gpu_cache()
+        if not self.system.lasting_gpu_bytes:
+            self.server.reset_gpu_cache()
 
     def send(self, requests: Sequence[Request]) -> None:
         """One at a time and untimed."""
@@ -94,7 +95,11 @@ class Deployment:
         return host.folder_bytes(self.disk)
 
     def _start(self, budget: Budget) -> None:
-        args = ["--max-model-len", budget.max_tokens, "--kv-cache-memory-bytes", budget.gpu]
+        args: list[object] = ["--max-model-len", budget.max_tokens]
+        args += ["--kv-cache-memory-bytes", self.system.lasting_gpu_bytes or budget.gpu]
+        if not has_gpu():
+            # A CPU would run the whole next step before it sends this one's token. A GPU does not.
+            args += ["--no-async-scheduling"]
         args += ["--block-size", min(_BLOCK_TOKENS, budget.chunk_tokens)]
         args += ["--disable-uvicorn-access-log", *self._args]
         with contextlib.ExitStack() as running:

@@ -42,6 +42,8 @@ class System:
 
     caches: ClassVar = False
     is_peer: ClassVar = False
+    # Set for a system that has this much GPU memory whatever the budget, and is never emptied.
+    lasting_gpu_bytes: ClassVar[int | None] = None
     # Whether vLLM's `reset_external` empties DRAM and leaves the disk.
     reset_keeps_disk: ClassVar = True
 
@@ -57,6 +59,18 @@ class System:
 
     def notes(self) -> list[str]:
         return []
+
+
+class Unbounded(System):
+    """The limit for any connector: every reuse is a GPU hit."""
+
+    lasting_gpu_bytes = 2 * GIB
+
+    def notes(self) -> list[str]:
+        return [
+            "plain vLLM with a pool that holds a small profile's whole working set, and is never "
+            "reset or restarted: what a cache of no limit and no cost would reach"
+        ]
 
 
 class Strata(System):
@@ -187,7 +201,13 @@ class LMCache(System):
         return notes
 
 
-SYSTEMS = {"vllm": System, "strata": Strata, "lmcache": LMCache, "offloader": Offloader}
+SYSTEMS = {
+    "vllm": System,
+    "strata": Strata,
+    "lmcache": LMCache,
+    "offloader": Offloader,
+    "unbounded": Unbounded,
+}
 
 
 def parse_system(label: str, packages: Path) -> System:

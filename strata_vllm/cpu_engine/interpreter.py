@@ -17,6 +17,10 @@ from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
 def install() -> None:
     interpreter._patch_builtin = _patch_builtins
+    # Its checks would be computed and then ignored, since only a debug build raises them.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
     mamba_utils._TEMPORAL_TILES = 1  # Programs run one after another, so more only add overhead.
     # Interpreted, these take a turn of Python for each 1,024 words of the vocabulary.
     register_kernels(

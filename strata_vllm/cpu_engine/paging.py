@@ -49,10 +49,10 @@ class Pager:
         """One request's [head, token, content] between two positions."""
         span = cache.shape[2] * self._ranks
         first, skipped = divmod(start, span)
-        pages = cache[block_table[first : -(-stop // span)].long()]
+        tokens = torch.cat([cache[b] for b in block_table[first : -(-stop // span)].tolist()], 1)
         if self._ranks > 1:
             # Under decode context parallelism, ranks hold a block's tokens in alternating runs.
-            runs = pages.unflatten(2, (-1, 1, self._parallel_config.cp_kv_cache_interleave_size))
-            pages = get_dcp_group().all_gather(runs.contiguous(), dim=3).flatten(2, 4)
-        tokens = pages.transpose(0, 1).flatten(1, 2)[:, skipped : skipped + stop - start]
+            runs = tokens.unflatten(1, (-1, 1, self._parallel_config.cp_kv_cache_interleave_size))
+            tokens = get_dcp_group().all_gather(runs.contiguous(), dim=2).flatten(1, 3)
+        tokens = tokens[:, skipped : skipped + stop - start]
         return tokens.view(self._fp8) if self._fp8 else tokens

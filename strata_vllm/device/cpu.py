@@ -1,5 +1,6 @@
 """The CPU engine's device. Work runs at once, in the thread that queues it."""
 
+import ctypes
 import time
 
 from strata_vllm.device import Event, host
@@ -48,6 +49,7 @@ class CpuDevice:
         pass
 
     def pin(self, address: int, size: int) -> bool:
+        ctypes.memset(address, 0, size)  # as pinning does, so that no transfer faults pages in
         return True
 
     def unpin(self, address: int) -> None:
