@@ -5,14 +5,15 @@ covers all that is there, so parts can be run one by one, or copied in from else
 """
 
 import argparse
+import contextlib
 import shlex
 import shutil
 import signal
-import statistics
 import sys
 import tempfile
 import time
 import traceback
+from itertools import zip_longest
 from pathlib import Path
 
 from benchmarks import peers, report
@@ -21,10 +22,9 @@ from benchmarks.serving.deployment import Deployment, Round
 from benchmarks.serving.profiles import PROFILES
 from benchmarks.serving.results import Part, write_report
 from benchmarks.serving.systems import SYSTEMS, System, parse_system
-from benchmarks.serving.workloads import Replay, Restore, Workload
+from benchmarks.serving.workloads import Replay, Workload
 from harness import has_gpu
 from strata_vllm.config import format_size
-from strata_vllm.storage.rates import drive_rates
 
 
 def main() -> None:
@@ -36,13 +36,15 @@ def main() -> None:
         for run in range(options.first_run, options.first_run + options.repeats):
             # Rotated, so that no system always meets the drive in the same state.
             turn = run % len(options.systems)
+            order = options.systems[turn:] + options.systems[:turn]
             for group in _by_server(options.workloads):
-                for system in options.systems[turn:] + options.systems[:turn]:
+                # A GPU has room for one server at a time.
+                for systems in [[system] for system in order] if has_gpu() else [order]:
                     try:
-                        _run(group, system, run, options)
+                        _run(group, systems, run, options)
                     except Exception:  # The other parts are still worth having.
                         traceback.print_exc()
-                        failures.append(f"{system.label} in {' or '.join(group)}")
+                        failures.append(f"{_labels(systems)} in {' or '.join(group)}")
     write_report(options.out)
     if failures:
         sys.exit(f"Failed, so absent or from an earlier run: {'; '.join(failures)}")
@@ -98,45 +100,48 @@ def _by_server(workloads: dict[str, Workload]) -> list[dict[str, Workload]]:
     return list(groups.values())
 
 
-def _run(group: dict[str, Workload], system: System, run: int, options: argparse.Namespace) -> None:
+def _run(
+    group: dict[str, Workload], systems: list[System], run: int, options: argparse.Namespace
+) -> None:
+    """The systems take turns, round by round, so that all meet the machine's same moods."""
     budget, began = next(iter(group.values())).budget, time.monotonic()
     folder = model.build(budget.model, options.scratch)
-    if system.caches and shutil.disk_usage(folder).free < budget.disk:
-        raise RuntimeError(f"--scratch needs {format_size(budget.disk)} free")
+    if shutil.disk_usage(folder).free < (room := budget.disk * sum(s.caches for s in systems)):
+        raise RuntimeError(f"--scratch needs {format_size(room)} free")
     sizes = ", ".join(f"{t} {format_size(getattr(budget, t))}" for t in ("gpu", "dram", "disk"))
     common = [f"Budgets: {sizes}", f"Seeded random Llama: {budget.model}"]
-    with (
-        tempfile.TemporaryDirectory(dir=options.scratch, prefix="disk-") as disk,
-        Deployment(system, budget, folder, Path(disk), options.server_args) as server,
-    ):
+    with contextlib.ExitStack() as running:
+        servers = []
+        for system in systems:
+            disk = running.enter_context(tempfile.TemporaryDirectory(dir=options.scratch))
+            deployment = Deployment(system, budget, folder, Path(disk), options.server_args)
+            servers.append(running.enter_context(deployment))
         for name, workload in group.items():
-            steps = list(workload.run(server, options.traces))
-            Part(
-                name,
-                system.label,
-                run,
-                report.machine(),
-                [step for step in steps if isinstance(step, str)] + common,
-                _system_notes(server),
-                budget.model.bytes_per_token,
-                _drive_gb_per_s(disk) if isinstance(workload, Restore) and system.caches else None,
-                [step for step in steps if isinstance(step, Round)],
-            ).save(options.out)
-            print(f"{name}, {system.label}: {time.monotonic() - began:.0f} s", flush=True)
+            turns = list(zip_longest(*(workload.run(s, options.traces) for s in servers)))
+            for server, steps in zip(servers, zip(*turns, strict=True), strict=True):
+                Part(
+                    name,
+                    server.system.label,
+                    run,
+                    report.machine(),
+                    [step for step in steps if isinstance(step, str)] + common,
+                    _system_notes(server),
+                    budget.model.bytes_per_token,
+                    [step for step in steps if isinstance(step, float)],
+                    [step for step in steps if isinstance(step, Round)],
+                ).save(options.out)
+            print(f"{name}, {_labels(systems)}: {time.monotonic() - began:.0f} s", flush=True)
             began = time.monotonic()
             common = [*common, f"On the server that had run {name}"]
+
+
+def _labels(systems: list[System]) -> str:
+    return " ".join(system.label for system in systems)
 
 
 def _system_notes(server: Deployment) -> list[str]:
     settings = [f"`{server.settings}`"] if server.settings else []
     return [*settings, *server.system.notes()]
-
-
-def _drive_gb_per_s(folder: str) -> float:
-    rates = [drive_rates(folder) for _ in range(3)]
-    if refusal := rates[0].direct_refusal:
-        raise RuntimeError(f"--scratch refuses O_DIRECT ({refusal}), so no disk rate is real")
-    return statistics.median(rate.read for rate in rates) / 1e9
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from benchmarks.serving import client, host
 from benchmarks.serving.prompts import Request, ask
 from benchmarks.serving.systems import Budget, System
 from harness import Server, has_gpu
+from strata_vllm.storage.rates import drive_rates
 
 _BLOCK_TOKENS = 64  # vLLM's default.
 _QUIET_S = 0.4
@@ -93,6 +94,12 @@ class Deployment:
         if quiet_s == _QUIET_S:
             host.drop_from_page_cache(self.disk)
         return host.folder_bytes(self.disk)
+
+    def drive_gb_per_s(self) -> float:
+        rates = drive_rates(self.disk)
+        if refusal := rates.direct_refusal:
+            raise RuntimeError(f"--scratch refuses O_DIRECT ({refusal}), so no disk rate is real")
+        return rates.read / 1e9
 
     def _start(self, budget: Budget) -> None:
         args: list[object] = ["--max-model-len", budget.max_tokens]

@@ -1,6 +1,7 @@
 """One file for each run of a workload on a system, and the report over all such files."""
 
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Part:
     notes: list[str]
     system_notes: list[str]
     bytes_per_token: int
-    drive_gb_per_s: float | None
+    drive_gb_per_s: list[float]
     rounds: list[Round]
 
     def save(self, folder: Path) -> None:
@@ -129,7 +130,7 @@ def _restore_rows(parts: Sequence[Part], reference: summary.Reference) -> Iterat
         row = {"tier": tier, "tokens": tokens, "mib": kv_bytes // MIB, "system": system}
         row |= summary.added_time([(hit, base) for _, hit, base in group], kv_bytes)
         if tier == "disk":
-            drive = sum(part.drive_gb_per_s or 0 for part, _, _ in group) / len(group)
+            drive = statistics.median(rate for part in parts for rate in part.drive_gb_per_s)
             row["drive_gb_per_s"] = drive
             row["of_drive_pct"] = row["gb_per_s"] and 100 * row["gb_per_s"] / drive
         yield row | {

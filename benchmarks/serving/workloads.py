@@ -1,4 +1,4 @@
-"""What is asked of a server. Each workload yields its timed rounds, and notes for the report."""
+"""What is asked of a server. Other systems take their turns wherever a workload yields."""
 
 import math
 import random
@@ -15,7 +15,9 @@ from strata_vllm.config import format_size
 from strata_vllm.simulator.trace import read_trace
 
 _OUTPUT_TOKENS = 4
-Steps = Iterator[Round | str]
+_RESTART_ROUND = 8
+# Timed rounds, notes for the report, and the drive's own rate in GB/s.
+Steps = Iterator[Round | str | float]
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,8 @@ class Replay(Workload):
     requests: int
     clients: tuple[int, ...]
     output_tokens: int = 1
+    # For each number of clients.
+    slices: int = 2
 
     def run(self, server: Deployment, trace_paths: Mapping[str, Path]) -> Steps:
         path = trace_paths[self.trace]
@@ -115,14 +119,14 @@ class Replay(Workload):
             f"sooner, in order but not at the trace's pace. A block of {trace.block_tokens} tokens "
             f"becomes {self.block_tokens}, and an answer has {self.output_tokens}. The working set "
             f"is {format_size(size)}; a cache with no limit would hit {part.ceiling:.0%} "
-            f"({trace.ceiling:.0%} in the whole trace). An untimed slice warms the cache, then "
+            f"({trace.ceiling:.0%} in the whole trace). An untimed fifth warms the cache, then "
             "the numbers of clients take turns, slice by slice"
         )
-        loads = 2 * self.clients
-        step = math.ceil(len(asked) / (len(loads) + 1))
-        server.send(asked[:step])
+        loads, warm = self.slices * self.clients, len(asked) // 5
+        step = math.ceil((len(asked) - warm) / len(loads))
+        server.send(asked[:warm])
         server.settle()
-        for start, clients in zip(range(step, len(asked), step), loads, strict=False):
+        for start, clients in zip(range(warm, len(asked), step), loads, strict=False):
             yield server.measure("", asked[start : start + step], clients)
 
 
@@ -149,7 +153,8 @@ class Restart(Workload):
         if server.system.caches:  # Plain vLLM keeps nothing, so it is as good as restarted.
             server.send(before)
             server.restart()
-        yield server.measure("", after)
+        for start in range(0, len(after), _RESTART_ROUND):
+            yield server.measure("", after[start : start + _RESTART_ROUND])
 
 
 @dataclass(frozen=True)
@@ -183,3 +188,5 @@ class Restore(Workload):
                     pair = [server.measure(case, [request]) for case in (tier, "gpu")]
                     if repeat:  # The first pays for whatever is set up lazily.
                         yield from pair
+                    if tier == "disk" and not repeat % 4:
+                        yield server.drive_gb_per_s()

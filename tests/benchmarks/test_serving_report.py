@@ -49,7 +49,7 @@ def test_throughput_at_a_ttft(ttft: float, expected: float | None) -> None:
 
 def test_parts_merge_and_a_rerun_replaces_its_part(tmp_path: Path) -> None:
     def save(system: str, run: int, one: Round) -> None:
-        Part("chat", system, run, {"gpu": "none"}, [], [], 8192, None, [one]).save(tmp_path)
+        Part("chat", system, run, {"gpu": "none"}, [], [], 8192, [], [one]).save(tmp_path)
 
     save("strata", 0, timed(9))
     save("strata", 0, timed(0.1))
