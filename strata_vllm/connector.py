@@ -75,7 +75,7 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def update_connector_output(self, connector_output: Any) -> None:
         if connector_output.invalid_block_ids:  # ours or, under MultiConnector, another's
-            self._scheduler.planner.saves.drop_held("failed_load")
+            self._scheduler.planner.reject_unverified()
         self._scheduler.hear(connector_output.kv_connector_worker_meta)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
@@ -88,8 +88,7 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self._scheduler.planner.saves.briefly_pinned_blocks > 0
 
     def has_pending_push_work(self) -> bool:
-        events = self._scheduler.events
-        return self._scheduler.planner.busy or bool(events and events.behind)
+        return self._scheduler.has_work()
 
     def take_events(self) -> list[Any]:
         return self._scheduler.events.take() if self._scheduler.events else []

@@ -39,6 +39,14 @@ def model_runner() -> Any:
     raise RuntimeError("Strata was not started by a vLLM worker")
 
 
+def shutdown_watch() -> Callable[[], bool]:
+    """Whether the engine that is building its scheduler has since been told to stop."""
+    owners = (names.get("self") for names in _callers())
+    # An engine in its client's own process has no loop, and gets no notice.
+    engine = next((owner for owner in owners if hasattr(owner, "run_busy_loop")), None)
+    return lambda: engine is not None and not engine.is_running()
+
+
 def call_after(owner: Any, method: str, then: Callable[[Any], Any]) -> None:
     """Passes each result of the method through `then`."""
     original = getattr(owner, method)

@@ -10,7 +10,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from strata_vllm import logger
 from strata_vllm.adapter.events import Events
-from strata_vllm.adapter.reach import call_after
+from strata_vllm.adapter.reach import call_after, shutdown_watch
 from strata_vllm.config import Settings, format_size
 from strata_vllm.protocol import BASE_MODEL, Hello, Plan, Report
 from strata_vllm.scheduler.planner import Planner
@@ -61,6 +61,7 @@ class SchedulerAdapter:
         self._hits: dict[str, int] = {}
         self._adapter_ids: dict[tuple[str, str], int] = {}
         self._steps = 0
+        self._is_stopping = shutdown_watch()
         call_after(manager, "reset_prefix_cache", self._after_gpu_reset)
 
     def greet(self, hellos: Iterable[Hello]) -> None:
@@ -70,7 +71,7 @@ class SchedulerAdapter:
         else:
             self.planner = Planner(self._settings, self._engine, self._pool, ranked)
             # One step at once, so that the gauges and the KV events show what the disk holds.
-            self.planner.survey()
+            self.planner.surveys.send()
             logger.info("Strata: %s", _summary(self._settings, self._engine, self.planner, ranked))
             if self._manager.block_pool.enable_kv_cache_events:
                 self.events = Events(
@@ -148,6 +149,12 @@ class SchedulerAdapter:
         if report:
             self.planner.hear(report)
 
+    def has_work(self) -> bool:
+        """vLLM asks once more after SIGTERM, and then steps until there is none or time is up."""
+        if self._is_stopping():
+            self.planner.tiers.prepare_to_stop()
+        return self.planner.busy or bool(self.events and self.events.behind)
+
     def finish(self, request: Any) -> None:
         sequence = self.requests[request.request_id][1]
         self._may_load.discard(sequence.id)
@@ -189,7 +196,7 @@ class SchedulerAdapter:
             request.shared_prefix_boundary = sequence.junction_tokens
 
     def _after_gpu_reset(self, succeeded: bool) -> bool:
-        self.planner.doubt_weights()
+        self.planner.surveys.doubt_weights()
         if not succeeded and self.planner.saves.pinned_blocks:
             # vLLM refuses while any block is held. Saves need their blocks' bytes, not their names.
             if any(blocks for m in self._managers for blocks in m.req_to_blocks.values()):

@@ -26,6 +26,8 @@ class Extent:
     # Jobs and queued requests that rely on it. It is evicted from neither tier meanwhile.
     pins: int = 0
     used_at: float = 0.0
+    # Whether a second request has had it. Then other prompts' extents may go on from it.
+    reused: bool = False
     # The placement policy's handle on it.
     rank: Any = None
     # Where it stands in its prefix: the first token of full attention, or the end of a window
@@ -113,7 +115,7 @@ class Index:
         return self._tables[group.id].get(key)
 
     def find(self, sequence: Sequence, group: Group, block: int) -> Extent | None:
-        return self._tables[group.id].get(sequence.key(group, block))
+        return self.get(group, sequence.key(group, block))
 
     def spans(self, sequence: Sequence, group: Group, first: int, stop: int) -> Iterator[Span]:
         """The stored run that starts at `first`, with one probe an extent."""

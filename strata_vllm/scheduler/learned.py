@@ -31,10 +31,11 @@ _BRANCH_USES = 4
 _QUEUE_REQUESTS = 32
 
 _AGES = len(AGE_ENDS)
+# And at each power of two before that, since a small cache is full within a few requests.
 _REFIT_REQUESTS = 32
 _HALF_LIFE_REQUESTS = 8192
 # Until this many requests have come back, nothing has a value.
-_LEAST_RETURNS = 64
+_LEAST_RETURNS = 4
 
 
 class Learned(Lru):
@@ -103,7 +104,8 @@ class Learned(Lru):
             self._count(run, new_tokens)
         for stretch in self._history.trim():
             self._count(stretch.run, -len(stretch.samples) * self._sample_tokens)
-        if self._returns >= _LEAST_RETURNS and not self._now % _REFIT_REQUESTS:
+        due = not self._now % _REFIT_REQUESTS or self._now.bit_count() == 1
+        if due and self._returns >= _LEAST_RETURNS:
             self._refit()
 
     def _classify(self, turn: int, new_tokens: int) -> int:

@@ -14,6 +14,7 @@ from strata_vllm.scheduler.loads import Loads, Offer
 from strata_vllm.scheduler.prefetch import Prefetcher
 from strata_vllm.scheduler.saves import Saves
 from strata_vllm.scheduler.shape import Engine, GpuPool, Sequence
+from strata_vllm.scheduler.surveys import Surveys
 from strata_vllm.scheduler.tiered import Tiered
 from strata_vllm.scheduler.tiers import Room, Tiers
 from strata_vllm.scheduler.weights import Salts
@@ -64,11 +65,7 @@ class Planner:
         self._live: dict[Sequence, None] = {}
         self._admitted: set[Sequence] = set()
         self.prefilling: dict[Sequence, None] = {}
-        # The survey that a request waits for, and the newest one answered.
-        self._surveys: dict[Sequence, int] = {}
-        self._surveyed = 0
-        self._weights_survey = 0
-        self._weights_in_doubt = False
+        self.surveys = Surveys(self.jobs, self._match_again)
         self._planned_at = clock()
         # vLLM admits a request right after its lookup, so one offer is enough to remember.
         self._offered: tuple[Sequence, Match, Offer] | None = None
@@ -85,40 +82,31 @@ class Planner:
         now = sequence.arrived_at = self._clock()
         was_idle = not self._live and now - self._planned_at > _IDLE_S
         self._live[sequence] = None
-        self._check_doubted_weights()
-        survey = self._weights_survey
-        if self._salts.salt(sequence.adapter) is None:
-            survey = self.survey()
-        if was_idle and self.tiers.room.disk_bytes:
-            survey = self.survey()
-        elif self._surveys:
-            survey = max(survey, next(reversed(self._surveys.values())))
+        self.surveys.check_doubted_weights()
         self._identify(sequence)
+        out_of_date = sequence.salt is None or (was_idle and self.tiers.room.disk_bytes)
+        survey = self.surveys.send() if out_of_date else 0
         limit = self._limit(sequence.prompt_tokens)
         match = self._match(sequence, 0, limit)
         if self._checkpoints_forks:
             # Now, since vLLM asks nothing about it until the leader's prefill is nearly over.
             cohorts.follow(self._engine, sequence, match.tokens, self.prefilling)
-        # With the whole prompt at hand, news from the folder can add nothing.
-        needs_news = match.tokens < limit or self._weights_survey > self._surveyed
-        # vLLM lets no request wait that may not load.
-        if survey > self._surveyed and needs_news and sequence.may_load:
-            self._surveys[sequence] = survey
-        else:
-            self._visit(sequence, match)
-        return bool(match.spans) or (sequence in self._surveys and bool(self.index.by_name))
+        if self.surveys.hold(sequence, survey, incomplete=match.tokens < limit):
+            return bool(self.index.by_name)
+        self._visit(sequence, match)
+        return bool(match.spans)
 
     def lookup(self, sequence: Sequence, local: int, tokens: int) -> Offer | None:
         """What can be loaded beyond the GPU's `local` tokens of `tokens`, or None for not yet."""
         sequence.local_tokens, now = local, self._planned_at
         patient = now - (sequence.waiting_since or now) < _MAX_WAIT_S
-        if sequence in self._surveys or (
+        if sequence in self.surveys.waiting or (
             patient and sequence.still_waits and sequence.still_waits()
         ):
             return None
         sequence.still_waits = None
         self.requeue(sequence)
-        self._check_doubted_weights()
+        self.surveys.check_doubted_weights()
         self._identify(sequence)
         if not sequence.may_load:
             return _MISS
@@ -192,7 +180,7 @@ class Planner:
         self.advance(sequence, computed_tokens, final=True)
         self.requeue(sequence)
         self.prefetcher.remove(sequence)
-        self._surveys.pop(sequence, None)
+        self.surveys.waiting.pop(sequence, None)
         self._live.pop(sequence, None)
         self._offered = None
 
@@ -200,7 +188,7 @@ class Planner:
         now = self._planned_at = self._clock()
         self.saves.release(next(iter(self.loads.unverified), None))
         self.prefetcher.pump(now)
-        self.tiers.tick(now)
+        self.tiers.tick()
         self.loads.end_step(now)
         return self.jobs.take_plan()
 
@@ -216,23 +204,16 @@ class Planner:
             for name in done.bad:
                 self.tiers.discard_file(name)
             if done.failed and done.job in self.loads.unverified:
-                # Anything computed since may rest on the bad blocks, in requests that have
-                # already left too. Failures are rare, so all of it goes.
-                self._gpu.forget_all()
-                self.saves.drop_held("failed_load")
+                self.reject_unverified()
             self.jobs.answer(done)
         if ("seconds", "disk_read") in report.counts:
             self.loads.abandon_slow(self._clock())
-        self.tiers.tick(self._clock())
+        self.tiers.tick()
 
     @property
     def busy(self) -> bool:
         """Whether steps must go on with no request, since results travel only with steps."""
         return bool(self.jobs or self.saves.pinned_blocks or self.jobs.plan.deletes)
-
-    def doubt_weights(self) -> None:
-        """The GPU's cache was reset, as it is around new weights: check them before any reuse."""
-        self._weights_in_doubt = True
 
     def doubt_step(self) -> None:
         """Holds saves back until this step has reported, since a load in it may yet fail."""
@@ -240,14 +221,18 @@ class Planner:
         self.jobs.send(job, lambda ok: self.loads.unverified.pop(job.id))
         self.loads.unverified[job.id] = None
 
+    def reject_unverified(self) -> None:
+        """A load has failed. If a step may have used its blocks, all computed since is suspect.
+
+        That includes requests which have already left. Failures are rare, so everything goes.
+        """
+        if self.loads.unverified:
+            self._gpu.forget_all()
+            self.saves.drop_held("failed_load")
+
     def clear(self) -> None:
         self.saves.drop_held("reset")
         self.tiers.clear()
-
-    def _check_doubted_weights(self) -> None:
-        if self._weights_in_doubt:
-            self._weights_in_doubt = False
-            self._weights_survey = self.survey(check_weights=True)
 
     def _limit(self, tokens: int) -> int:
         return self._engine.align(tokens - self._engine.reserved_tokens)
@@ -310,18 +295,9 @@ class Planner:
         self.loads.start(sequence, match.spans, offer, self._clock(), on_failure=self.requeue)
         return hits
 
-    def survey(self, check_weights: bool = False) -> int:
-        """Asks every rank for its news, and returns the job's id."""
-
-        def end(ok: bool) -> None:
-            self._surveyed = max(self._surveyed, job.id)
-            for sequence in [s for s, needs in self._surveys.items() if needs <= self._surveyed]:
-                del self._surveys[sequence]
-                self._identify(sequence)
-                self._visit(sequence, self._match(sequence, 0, self._limit(sequence.prompt_tokens)))
-
-        job = Survey(check_weights)
-        return self.jobs.send(job, end)
+    def _match_again(self, sequence: Sequence) -> None:
+        self._identify(sequence)
+        self._visit(sequence, self._match(sequence, 0, self._limit(sequence.prompt_tokens)))
 
     def _hear_files(self, files: list[Found | Lost]) -> None:
         now = self._clock()

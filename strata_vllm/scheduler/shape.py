@@ -105,7 +105,7 @@ class Sequence:
         return self.hashes[(block + 1) * group.hashes_per_block - 1]
 
     def key(self, group: Group, block: int) -> bytes:
-        return self.hashes[(block + 1) * group.hashes_per_block - 1] + (self.salt or b"")
+        return self.block_hash(group, block) + (self.salt or b"")
 
     def hashed_blocks(self, group: Group) -> int:
         return len(self.hashes) // group.hashes_per_block

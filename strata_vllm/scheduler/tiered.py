@@ -14,7 +14,8 @@ from strata_vllm.scheduler.tiers import Intake, Room, Tiers, awaits_write
 _GATE = 1.5
 # Space is cheap for an extent that is worth this many times what the disk is losing.
 _CHEAP = 64
-# The share of DRAM that is kept free or ready to leave, so that no save waits for a write.
+# This share of DRAM, or two steps' blocks, is kept free or ready to leave, so that no save waits
+# for a write. Those are second copies, so they take at most this share of both tiers.
 _READY_SHARE = 1 / 64
 _HISTORY_BYTES_PER_BLOCK = 40
 _LEAST_HISTORY_BYTES = 16 << 20
@@ -38,10 +39,11 @@ class Tiered(Tiers):
         self._price = 0.0
         burst = 2 * sum(engine.step_tokens // group.block_tokens + 1 for group in engine.groups)
         self._burst_blocks = min(burst, engine.gpu_blocks // 8)
-        self._ready_slots = min(room.slots // 2, max(burst, int(room.slots * _READY_SHARE)))
+        wanted = max(burst, int(room.slots * _READY_SHARE))
+        self._ready_slots = max(1, min(wanted, room.slots // 2, int(blocks * _READY_SHARE)))
         # Blocks on their way from the GPU straight to the disk, and how the last write went.
         self._bypassing_blocks, self._write_failed = 0, False
-        self._demotion_due = False
+        self._demotion_due = self._stopping = False
         # The run that took room last. It cannot make way for its own next blocks.
         self._growing: Run | None = None
 
@@ -65,14 +67,22 @@ class Tiered(Tiers):
     def promote(self, extent: Extent, blocks: list[int], sequence: Sequence) -> Intake | None:
         return super().promote(extent, blocks, sequence) if self._is_cheap(extent) else None
 
-    def tick(self, now: float) -> None:
+    def tick(self) -> None:
         if self._demotion_due:
             self._demotion_due = False
             self._demote()
-        super().tick(now)
+        super().tick()
+
+    def prepare_to_stop(self) -> None:
+        """Single copies leave the best blocks in DRAM alone. They are written, best first."""
+        if self.room.disk_bytes and not self._stopping:
+            self._stopping = True
+            due = [e for e in self.policy.victims(DRAM) if awaits_write(e) and self.index.holds(e)]
+            self._unwritten = dict.fromkeys(reversed(due)) | self._unwritten
+            self.tick()
 
     def _is_cheap(self, extent: Extent) -> bool:
-        return self.policy.value(extent.rank) >= _CHEAP * self._price
+        return self._stopping or self.policy.value(extent.rank) >= _CHEAP * self._price
 
     def _writes_behind(self, extent: Extent) -> bool:
         return self._is_cheap(extent) or self.disk_used + extent.disk_bytes <= self.room.disk_bytes
@@ -122,7 +132,7 @@ class Tiered(Tiers):
         return job, end
 
     def _admits(self, extent: Extent, victims: list[Extent]) -> bool:
-        """The write gate."""
+        """The write gate. It is for blocks that may never be used."""
         floor = max(self.policy.value(victim.rank) for victim in victims)
         self._price += (floor - self._price) * min(1, 8 * extent.disk_bytes / self.room.disk_bytes)
         run = extent.rank
@@ -130,5 +140,6 @@ class Tiered(Tiers):
             run.worth_writing = True
         elif run.worth_writing is None:
             # The whole run follows, and will evict more than these few.
-            run.worth_writing = self.policy.value(run) >= _GATE * max(floor, self._price)
-        return run.worth_writing
+            least = floor if self._stopping else _GATE * max(floor, self._price)
+            run.worth_writing = self.policy.value(run) >= least
+        return run.worth_writing or extent.reused

@@ -81,6 +81,7 @@ class Tiers:
         for extent in extents:
             if extent.rank.order < run.order:
                 self.policy.assign(extent, run)
+                extent.reused = True
                 extent.used_at = sequence.arrived_at - extent.depth_tokens * _DEPTH_S
                 if extent.on_disk:
                     touches[extent.name] = extent.used_at
@@ -110,13 +111,16 @@ class Tiers:
         self.jobs.send(Prefetch(read), end)
         return True
 
-    def tick(self, now: float) -> None:
+    def tick(self) -> None:
         """Starts the writes that are due. At most half of DRAM is pinned by them."""
         while self._unwritten and self._writing_slots <= self.room.slots // 2:
             extent = next(iter(self._unwritten))
             sequence = self._unwritten.pop(extent)
             if not (extent.on_disk or extent.writing) and self._make_disk_room(extent, sequence):
                 self.jobs.send(*self._write(extent, list(extent.slots), from_gpu=False))
+
+    def prepare_to_stop(self) -> None:
+        """The server is stopping, and DRAM with it. Called every step from then on."""
 
     def unpin(self, extent: Extent) -> None:
         extent.pins -= 1
@@ -328,7 +332,7 @@ class Tiers:
 
 
 def awaits_write(extent: Extent) -> bool:
-    return not extent.on_disk and extent.rank.worth_writing is not False
+    return not extent.on_disk and (extent.reused or extent.rank.worth_writing is not False)
 
 
 def is_head(extent: Extent, tail: Extent, sequence: Sequence | None) -> bool:

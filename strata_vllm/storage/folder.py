@@ -92,7 +92,7 @@ class Folder:
             with self._locked() as lock:
                 self._make_room(lock, size + _ENTRY_BYTES)
                 with self._changing(lock, name):
-                    _make_folder(path.parent)
+                    make_folder(path.parent)
                     fd = open_extent(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
                     cleanup.callback(self._discard, temporary)
                     cleanup.callback(os.close, fd)
@@ -120,7 +120,7 @@ class Folder:
     def _locked(self) -> Iterator[int]:
         deadline = time.monotonic() + _LOCK_TIMEOUT_S
         with self.mutex, contextlib.ExitStack() as cleanup:
-            _make_folder(self.root)
+            make_folder(self.root)
             lock = open_extent(self.root / _LOCK_NAME, os.O_RDWR | os.O_CREAT)
             cleanup.callback(os.close, lock)
             while not _try_lock(lock):
@@ -218,9 +218,9 @@ def _bucket(name: str) -> int:
     return int(name[:2], 16) % _BUCKETS
 
 
-def _make_folder(path: Path) -> None:
+def make_folder(path: Path, parents: bool = False) -> None:
     with contextlib.suppress(FileExistsError):
-        path.mkdir(0o700)
+        path.mkdir(0o700, parents)
         _undo_umask(path, 0o700)
 
 

@@ -13,7 +13,7 @@ from strata_vllm.protocol import Found, Lost, Plan, Read, Write
 from strata_vllm.storage import gds
 from strata_vllm.storage.dram import PinnedMemory
 from strata_vllm.storage.extent import MAX_BLOCKS, MAX_KEY_BYTES, MAX_MODEL_NAME, FileId, Header
-from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES
+from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES, make_folder
 from strata_vllm.storage.posix import probe_direct
 from strata_vllm.worker.catalog import Catalog
 from strata_vllm.worker.drive import Drive, Writing
@@ -170,7 +170,7 @@ def _set_limits(catalogs: list[Catalog], disk_size: int | None) -> int:
     rooms, devices = [], []
     for folder in (catalog.folder for catalog in catalogs):
         try:
-            folder.root.mkdir(0o700, parents=True, exist_ok=True)
+            make_folder(folder.root, parents=True)
             folder.refresh()
             devices.append(folder.root.stat().st_dev)
             rooms.append((folder.used, shutil.disk_usage(folder.root).free))

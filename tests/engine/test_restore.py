@@ -1,6 +1,7 @@
 """A full-attention model through `vllm serve`, against a server with no connector."""
 
 import asyncio
+import random
 import re
 import shutil
 import time
@@ -81,6 +82,22 @@ def test_restores_from_disk_after_a_restart_and_then_from_dram(llama, plain, fol
         by_source = server.metrics()["vllm:prompt_tokens_cached_by_source_total{source=disk}"]
         assert by_source == 1024 + 448
         assert count(server, "errors") == 0
+
+
+def test_sigterm_writes_what_a_full_disk_had_left_to_dram(llama, tmp_path):
+    config = strata(dram_size="8MiB", disk_path=tmp_path, disk_size="14MiB")
+    others = [prompt(513, 100 + n) for n in range(12)]
+    with Server(llama, config) as server:
+        for other in random.Random(0).choices(others, k=24):
+            server.complete(other, 1)
+            expected = server.complete(PROMPTS["document"], 2)
+        settle(server)
+        before = set(tmp_path.glob("*/*.strata"))
+    assert set(tmp_path.glob("*/*.strata")) - before
+    with Server(llama, config) as server:
+        answer = server.complete(PROMPTS["document"], 2)
+        assert answer.cached_tokens == 1024
+        assert agree(answer, expected)
 
 
 def poison(path):

@@ -147,7 +147,8 @@ def branch(prompts, which, keep, add):
     window=st.sampled_from([0, 3]),
     learned=st.sampled_from([False, False, True]),
     events=st.lists(
-        PROMPTS | PROMPTS | st.sampled_from(["working", "hung", "failing", "lose"]), min_size=20
+        PROMPTS | PROMPTS | st.sampled_from(["working", "hung", "failing", "lose", "stop"]),
+        min_size=20,
     ),
 )
 def test_slots_and_bytes_are_conserved(placement, dram, disk, window, learned, events):
@@ -158,6 +159,9 @@ def test_slots_and_bytes_are_conserved(placement, dram, disk, window, learned, e
         if event == "lose":
             for name in list(server.files)[:1]:
                 server.lose(name)
+        elif event == "stop":
+            server.tiers.prepare_to_stop()
+            server.settle()
         elif isinstance(event, str):
             server.disk = event
             server.settle()
@@ -215,6 +219,36 @@ def test_a_prompt_larger_than_dram_is_all_there_after_a_restart():
     server, prompt = Server(32, 200), fresh(100)
     server.serve(prompt)
     assert Server(32, 200, files=server.files.values()).serve(prompt) == 100
+
+
+def test_the_gate_drops_no_head_that_a_short_branch_had_last():
+    server, head = Server(8, 64, extent=1), fresh(3)
+    long = fresh(40, head)
+    for prompt in ([], head, [], [], head[:1], head[:1], fresh(22, head[:1]), long):
+        server.serve(prompt)
+    server.serve(fresh(4, head))
+    server.serve(fresh(6))
+    assert server.counts["dropped_blocks", "write_gate"]
+    assert server.resume(long) > 30
+
+
+def test_a_stop_writes_the_best_blocks_that_only_dram_has():
+    server, favourite = Server(64, 128), fresh(24)
+    server.learn()
+    for _ in range(3):
+        server.serve(favourite)
+    assert Server(64, 128, files=server.files.values()).resume(favourite) == 0
+    server.tiers.prepare_to_stop()
+    server.settle()
+    server.check_books()
+    assert Server(64, 128, files=server.files.values()).resume(favourite) == 24
+
+
+def test_a_small_cache_adds_dram_to_its_disk_within_a_few_requests():
+    server, rng = Server(64, 128), random.Random(0)
+    documents = [fresh(16) for _ in range(11)]
+    hits = [server.serve(rng.choice(documents)) for _ in range(90)]
+    assert sum(hits[50:]) > 0.95 * 40 * 16  # the disk alone holds 8 of the 11
 
 
 def test_found_files_leave_oldest_first_and_tail_first():
@@ -295,6 +329,8 @@ def test_flat_reclaims_the_idlest_conversation_from_both_media():
 @given(PLACEMENTS, st.sampled_from([(64, 0), (0, 64), (16, 64)]), st.randoms())
 def test_eviction_strands_no_prefix_without_its_window(placement, sizes, rng):
     server, talks = Server(*sizes, placement, window=3), [[] for _ in range(6)]
+    # A cut stops at an extent that is being written, as demoted ones are just before they leave.
+    server.tiers._is_cheap = lambda extent: True
     for turn in range(24):
         which = (turn + rng.randrange(3)) % 6
         talks[which] = fresh(rng.randint(1, 4), talks[which])

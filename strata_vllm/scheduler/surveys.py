@@ -1,0 +1,46 @@
+"""Requests that wait for the workers' news before they are looked up."""
+
+from collections.abc import Callable
+
+from strata_vllm.protocol import Survey
+from strata_vllm.scheduler.jobs import Jobs
+from strata_vllm.scheduler.shape import Sequence
+
+
+class Surveys:
+    """A survey is known by its job's id, and an answer settles all earlier ones too."""
+
+    def __init__(self, jobs: Jobs, on_news: Callable[[Sequence], None]) -> None:
+        self._jobs, self._on_news = jobs, on_news
+        self.waiting: dict[Sequence, int] = {}
+        self._answered = self._of_weights = 0
+        self._weights_in_doubt = False
+
+    def send(self, check_weights: bool = False) -> int:
+        def end(ok: bool) -> None:
+            self._answered = max(self._answered, job.id)
+            for sequence in [s for s, needs in self.waiting.items() if needs <= self._answered]:
+                del self.waiting[sequence]
+                self._on_news(sequence)
+
+        job = Survey(check_weights)
+        return self._jobs.send(job, end)
+
+    def doubt_weights(self) -> None:
+        """The GPU's cache was reset, as it is around new weights: check them before any reuse."""
+        self._weights_in_doubt = True
+
+    def check_doubted_weights(self) -> None:
+        if self._weights_in_doubt:
+            self._weights_in_doubt = False
+            self._of_weights = self.send(check_weights=True)
+
+    def hold(self, sequence: Sequence, survey: int, incomplete: bool) -> bool:
+        """Has a new request wait for the survey, or an open one, if that could change its match."""
+        survey = max(survey, self._of_weights, next(reversed(self.waiting.values()), 0))
+        # With the whole prompt at hand, news from the folder can add nothing.
+        needs_news = incomplete or self._of_weights > self._answered
+        # vLLM lets no request wait that may not load.
+        if survey > self._answered and needs_news and sequence.may_load:
+            self.waiting[sequence] = survey
+        return sequence in self.waiting
