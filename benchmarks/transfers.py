@@ -83,9 +83,12 @@ class Prefix:
         if route.endswith("to disk"):
             for path in self.folder.glob("*/*.strata"):
                 path.unlink()
+            os.sync()
         began = time.perf_counter()
         self.rig.start(*jobs)
         done = self.rig.finish(len(jobs), between_polls)
+        if route.endswith("to disk"):
+            os.sync()  # as the raw write does
         seconds = time.perf_counter() - began
         if any(answer.failed for answer in done.done):
             raise RuntimeError(f"{route} failed: {dict(done.counts)}")
@@ -217,7 +220,7 @@ def routes(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     decoder = Decoder()
     with stored(shape, options.size // (8 * MIB), options.path) as prefix:
         reads = [f"{tier} to GPU{way}" for tier in ("DRAM", "disk") for way in ("", ", layer-wise")]
-        for route in (*reads, "disk to DRAM", "GPU to DRAM", "DRAM to disk", "GPU to disk"):
+        for route in (*reads, "disk to DRAM", "GPU to DRAM"):
             yield {"beside": "nothing"} | measure(prefix, route, options.repeats)
         if shutil.which("fio"):
             row = measure(prefix, "disk to GPU", options.repeats, raw=prefix.fio_rate)
@@ -233,6 +236,9 @@ def routes(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
                     | row
                     | {"model_slowed_percent": decoder.slowdown_percent()}
                 )
+        # Last, since a drive stays busy for a while after writes.
+        for route in ("DRAM to disk", "GPU to disk"):
+            yield {"beside": "nothing"} | measure(prefix, route, options.repeats)
 
 
 def copy_methods() -> Iterator[str]:
