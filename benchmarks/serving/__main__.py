@@ -6,6 +6,7 @@ covers all that is there, so parts can be run one by one, or copied in from else
 
 import argparse
 import contextlib
+import os
 import shlex
 import shutil
 import signal
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
 from pathlib import Path
 
@@ -59,8 +61,7 @@ def _parse() -> argparse.Namespace:
     add(
         "--systems",
         nargs="+",
-        # No GPU holds the working sets of its profile.
-        default=[name for name in SYSTEMS if not (has_gpu() and name == "unbounded")],
+        default=[name for name in SYSTEMS if name != "unbounded"],
         help=f"{' '.join(SYSTEMS)}, or with changed settings: offloader:block_size=64,KEY=VALUE",
     )
     add("--chat-trace", type=Path, help="JSON Lines in Mooncake's format, with 512-token blocks")
@@ -111,11 +112,14 @@ def _run(
     sizes = ", ".join(f"{t} {format_size(getattr(budget, t))}" for t in ("gpu", "dram", "disk"))
     common = [f"Budgets: {sizes}", f"Seeded random Llama: {budget.model}"]
     with contextlib.ExitStack() as running:
-        servers = []
-        for system in systems:
+
+        def start(system: System) -> Deployment:
             disk = running.enter_context(tempfile.TemporaryDirectory(dir=options.scratch))
             deployment = Deployment(system, budget, folder, Path(disk), options.server_args)
-            servers.append(running.enter_context(deployment))
+            return running.enter_context(deployment)
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            servers = list(pool.map(start, systems))
         for name, workload in group.items():
             turns = list(zip_longest(*(workload.run(s, options.traces) for s in servers)))
             for server, steps in zip(servers, zip(*turns, strict=True), strict=True):

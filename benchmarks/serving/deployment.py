@@ -115,8 +115,8 @@ class Deployment:
             running.callback(lambda: [file.unlink(missing_ok=True) for file in buffers])
             launch = running.enter_context(self.system.launch(budget, self.disk))
             env = launch.env | {"PYTHONHASHSEED": "0"}
-            if not has_gpu():
-                env["OMP_NUM_THREADS"] = "1"  # a GPU leaves the connector a core too
+            if budget.model_threads:
+                env["OMP_NUM_THREADS"] = str(budget.model_threads)
             self.server = Server(self._model, launch.kv_transfer_config, args, env)
             running.enter_context(self.server)
             self._processes = host.family(filter(None, [self.server.pid, launch.helper_pid]))

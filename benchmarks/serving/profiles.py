@@ -28,6 +28,7 @@ def _small() -> dict[str, Workload]:
     chat = Budget(_SLIM, 8448, gpu=72 * MIB, dram=128 * MIB, disk=256 * MIB, chunk_tokens=32)
     agent = Budget(_SLIM, 4352, gpu=36 * MIB, dram=64 * MIB, disk=128 * MIB, chunk_tokens=32)
     tight = replace(agent, dram=32 * MIB, disk=64 * MIB)
+    fat = Budget(_FAT, 2304, gpu=320 * MIB, dram=GIB, disk=2 * GIB, model_threads=1)
     return {
         "documents": Documents(shared, 4096, clients=(1, 4), requests=12, repeats=4),
         "burst": Burst(shared, 4096, requests=8, repeats=12),
@@ -41,7 +42,7 @@ def _small() -> dict[str, Workload]:
         ),
         "agent-tight": Replay(tight, "agent", 16, load=64, requests=300, clients=(1, 4), slices=5),
         "restart": Restart(replace(shared, disk=384 * MIB), 4096, requests=48),
-        "restore": Restore(Budget(_FAT, 2304, 320 * MIB, GIB, 2 * GIB), (2048,), repeats=21),
+        "restore": Restore(fat, (2048,), repeats=21),
     }
 
 

@@ -25,6 +25,8 @@ class Budget:
     disk: int
     # The unit in which the peers store. vLLM's blocks are made no larger.
     chunk_tokens: int = 256
+    # For the CPU engine. With one, the connector has a core of its own, as it has beside a GPU.
+    model_threads: int | None = None
 
 
 @dataclass(frozen=True)

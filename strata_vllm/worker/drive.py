@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import os
 import threading
 import time
 from collections import deque
@@ -138,6 +139,7 @@ class Drive:
                 transfer.fail()
 
     def _read_loop(self, lane: Lane) -> None:
+        _spare_the_model()
         while task := self._next_chunk():
             reading, reader, chunk = task
             transfer, blocks = reading.transfer, chunk.blocks.stop - chunk.blocks.start
@@ -177,6 +179,7 @@ class Drive:
             _close(abandoned)
 
     def _write_loop(self, lane: Lane) -> None:
+        _spare_the_model()
         while True:
             with self._writes_ready:
                 self._writes_ready.wait_for(lambda: self._writes or self._closed)
@@ -245,6 +248,12 @@ class Drive:
         self._no_writes_until = time.monotonic() + RETRY_S
         message = f"no writes to {self.root} for {RETRY_S:g} s: {error}"
         self._tally.fault("write_error", (self.root, error.errno), message)
+
+
+def _spare_the_model() -> None:
+    """Reads end in bunches. A thread that wakes no longer takes the core of one that is running."""
+    with contextlib.suppress(OSError):  # some sandboxes refuse
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @contextlib.contextmanager

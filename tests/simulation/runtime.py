@@ -63,6 +63,7 @@ class Runtime:
             patch.setattr(module, "time", time)
             if hasattr(module, "threading"):
                 patch.setattr(module, "threading", threading)
+        patch.setattr(drive, "_spare_the_model", lambda: None)  # these threads are the test's own
         patch.setattr(link, "ThreadPoolExecutor", lambda *_: Executor(self))
 
 
