@@ -38,7 +38,7 @@ class Tiered(Tiers):
         # The value of the disk's worst, averaged over the last eighth of its size in writes.
         self._price = 0.0
         burst = 2 * sum(engine.step_tokens // group.block_tokens + 1 for group in engine.groups)
-        self._burst_blocks = min(burst, engine.gpu_blocks // 8)
+        self._burst_blocks = min(burst, engine.gpu_blocks // 2)
         wanted = max(burst, int(room.slots * _READY_SHARE))
         self._ready_slots = max(1, min(wanted, room.slots // 2, int(blocks * _READY_SHARE)))
         # Blocks on their way from the GPU straight to the disk, and how the last write went.
