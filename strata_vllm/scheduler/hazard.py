@@ -10,6 +10,8 @@ _PRIOR_RETURNS = 8
 _NEARBY = 0.5 ** abs(np.subtract.outer(range(len(AGE_ENDS)), range(len(AGE_ENDS))))
 # The duel remembers about this many rounds.
 _DUEL_KEEP = 0.5 ** (1 / 32)
+# The learned order has to win by this share of all reuse. A narrower lead is mostly chance.
+_DUEL_MARGIN = 0.02
 
 
 def fit_values(reused: np.ndarray, exposed: np.ndarray, pool: slice) -> np.ndarray:
@@ -40,12 +42,12 @@ class Duel:
         self._capacity = capacity_tokens
         # By cell, how much more of it the learned order would keep than LRU would.
         self._stakes: np.ndarray | float = 0.0
-        # The tokens that it has lately hit and LRU would not have, less the reverse.
+        # The tokens that it has lately hit and LRU would not have, less the reverse and margin.
         self.lead = 0.0
 
     def round(self, reused: np.ndarray, waiting: np.ndarray, values: np.ndarray) -> None:
         """Settles the last round by the tokens reused since, and sets up the next."""
-        self.lead = self.lead * _DUEL_KEEP + float((reused * self._stakes).sum())
+        self.lead = self.lead * _DUEL_KEEP + float((reused * (self._stakes - _DUEL_MARGIN)).sum())
         # What is evicted young is not there to be valuable later.
         order = np.argsort(-np.minimum.accumulate(values, axis=1), axis=None, kind="stable")
         kept = np.empty(values.size)
