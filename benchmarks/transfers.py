@@ -114,13 +114,17 @@ class Prefix:
         return memory.reshape(2, -1)
 
     def fio_rate(self) -> float:
+        """The best of several sizes and depths."""
         files = ":".join(str(path.relative_to(self.folder)) for path in self._files())
         options = (
-            "--name=raw --readonly --rw=read --direct=1 --bs=8M --ioengine=libaio --iodepth=12"
+            "--name=raw --readonly --rw=read --direct=1 --ioengine=libaio --output-format=json"
         )
-        command = ["fio", *options.split(), "--output-format=json", f"--filename={files}"]
-        output = subprocess.check_output(command, cwd=self.folder)
-        return float(json.loads(output)["jobs"][0]["read"]["bw_bytes"])
+        command = ["fio", *options.split(), f"--filename={files}"]
+        outputs = (
+            subprocess.check_output([*command, f"--bs={kib}k", f"--iodepth={n}"], cwd=self.folder)
+            for kib, n in ((512, 8), (512, 64), (2048, 8), (8192, 12))
+        )
+        return max(json.loads(output)["jobs"][0]["read"]["bw_bytes"] for output in outputs)
 
     def _files(self) -> list[Path]:
         return sorted(self.folder.glob("*/*.strata"))

@@ -27,23 +27,24 @@ def _small() -> dict[str, Workload]:
     # holds 288, DRAM 512 and the disk 1,024: under half of either working set.
     chat = Budget(_SLIM, 8448, gpu=72 * MIB, dram=128 * MIB, disk=256 * MIB, chunk_tokens=32)
     agent = Budget(_SLIM, 4352, gpu=36 * MIB, dram=64 * MIB, disk=128 * MIB, chunk_tokens=32)
-    tight = replace(agent, dram=32 * MIB, disk=64 * MIB)
     fat = Budget(_FAT, 2304, gpu=320 * MIB, dram=GIB, disk=2 * GIB, model_threads=1)
     return {
         "documents": Documents(shared, 4096, clients=(1, 4), requests=12, repeats=4),
         "burst": Burst(shared, 4096, requests=8, repeats=12),
         # Just over a chunk, or the peers would store nothing.
         "unique": Unique(shared, 260, clients=8, requests=16, repeats=8, output_tokens=16),
-        "chat": Replay(
-            chat, "chat", block_tokens=32, load=4, requests=300, clients=(1, 4), slices=5
-        ),
-        "agent": Replay(
-            agent, "agent", block_tokens=16, load=64, requests=300, clients=(1, 4), slices=5
-        ),
-        "agent-tight": Replay(tight, "agent", 16, load=64, requests=300, clients=(1, 4), slices=5),
+        "chat": Replay(chat, "chat", 32, load=4, requests=300, clients=(1, 4), slices=5),
+        "agent": Replay(agent, "agent", 16, load=64, requests=280, clients=(1, 4), slices=4),
         "restart": Restart(replace(shared, disk=384 * MIB), 4096, requests=48),
         "restore": Restore(fat, (2048,), repeats=21),
     }
+
+
+def _tight() -> dict[str, Workload]:
+    """The agent trace with half the cache: under a third of its working set."""
+    agent = _small()["agent"]
+    budget = replace(agent.budget, dram=32 * MIB, disk=64 * MIB)
+    return {"agent-tight": replace(agent, budget=budget)}
 
 
 def _smoke() -> dict[str, Workload]:
@@ -83,4 +84,4 @@ def _gpu() -> dict[str, Workload]:
     }
 
 
-PROFILES = {"small": _small(), "gpu": _gpu(), "smoke": _smoke()}
+PROFILES = {"small": _small(), "tight": _tight(), "gpu": _gpu(), "smoke": _smoke()}

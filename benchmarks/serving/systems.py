@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from benchmarks import peers
+from benchmarks.serving.host import folder_bytes
 from benchmarks.serving.lmcache_server import lmcache_server, lmcache_version
 from benchmarks.serving.model import Shape
 from harness import has_gpu
@@ -145,7 +146,8 @@ class LMCache(System):
             "num_workers": 4,
             "num_read_workers": 32,
             "read_max_bytes_in_flight": 96 * MIB,
-            "max_capacity_gb": budget.disk / GIB,
+            # It neither counts nor evicts the files of an earlier run.
+            "max_capacity_gb": max(MIB, budget.disk - folder_bytes(disk)) / GIB,
             "eviction": eviction,
         }
         flags = {
@@ -191,8 +193,8 @@ class LMCache(System):
             "It evicts once a second and not on demand, so half of DRAM is kept free, or all of "
             "it under skip_l1",
             "it stages a request's whole stored prefix, even the part that the GPU holds",
-            "its disk limit counts only what the running process wrote, and is enforced once a "
-            "second: see on_disk_mib",
+            "its disk limit counts only what the running process wrote, so after a restart it is "
+            "given what is left of the budget. It is enforced once a second: see on_disk_mib",
             "it does not tell vLLM which tier served, so the split is taken from the bytes read",
         ]
         if not has_gpu():

@@ -31,7 +31,7 @@ _BRANCH_USES = 4
 _QUEUE_REQUESTS = 32
 
 _AGES = len(AGE_ENDS)
-# And at each power of two before that, since a small cache is full within a few requests.
+# Values are refitted this often, and at each power of two before: a small cache is soon full.
 _REFIT_REQUESTS = 32
 _HALF_LIFE_REQUESTS = 8192
 # Until this many requests have come back, nothing has a value.

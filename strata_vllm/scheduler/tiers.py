@@ -116,7 +116,9 @@ class Tiers:
         while self._unwritten and self._writing_slots <= self.room.slots // 2:
             extent = next(iter(self._unwritten))
             sequence = self._unwritten.pop(extent)
-            if not (extent.on_disk or extent.writing) and self._make_disk_room(extent, sequence):
+            # One that lost its file while it was being copied to DRAM comes up again once whole.
+            due = len(extent.slots) == len(extent.keys) and not (extent.on_disk or extent.writing)
+            if due and self._make_disk_room(extent, sequence):
                 self.jobs.send(*self._write(extent, list(extent.slots), from_gpu=False))
 
     def prepare_to_stop(self) -> None:

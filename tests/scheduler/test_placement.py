@@ -244,6 +244,19 @@ def test_a_stop_writes_the_best_blocks_that_only_dram_has():
     assert Server(64, 128, files=server.files.values()).resume(favourite) == 24
 
 
+def test_an_extent_is_written_only_once_dram_has_all_of_it():
+    first, prompt = Server(64, 64, extent=4), fresh(4)
+    first.serve(prompt)
+    server = Server(64, 64, files=list(first.files.values()), extent=4)
+    server.serve(prompt[:1])
+    (extent,) = server.planner.index.by_name.values()
+    assert server.tiers.prefetch(extent, 3, lambda ok: None)
+    server.planner.hear(Report(files=[Lost(server.files.pop(extent.name).name, 0)]))
+    server.tiers.prepare_to_stop()
+    server.settle()
+    assert [len(job.sources) for job in server.jobs if isinstance(job, Write)] == [4]
+
+
 def test_a_small_cache_adds_dram_to_its_disk_within_a_few_requests():
     server, rng = Server(64, 128), random.Random(0)
     documents = [fresh(16) for _ in range(11)]
@@ -372,3 +385,13 @@ def test_history_stays_within_its_budget():
     tracemalloc.stop()
     assert size < 1 << 20
     assert [len(stretch.samples) for stretch in history.walk(samples[:4])] == [4]
+
+
+@pytest.mark.parametrize("in_a_step", [True, False])
+def test_a_neighbours_failed_load_empties_the_gpu_cache_if_a_step_used_it(in_a_step, monkeypatch):
+    planner, emptied = Server(8).planner, []
+    monkeypatch.setattr(Gpu, "forget_all", lambda self: emptied.append(self), raising=False)
+    if in_a_step:
+        planner.doubt_step()
+    planner.reject_unverified()
+    assert bool(emptied) == in_a_step
