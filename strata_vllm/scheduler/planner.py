@@ -1,7 +1,9 @@
 """Follows each request from arrival to finish, and turns each step into a plan."""
 
+import contextlib
+import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from strata_vllm.config import MIB, Settings
 from strata_vllm.protocol import Found, Hello, Lost, Plan, Report, Survey, new_counts
@@ -75,7 +77,8 @@ class Planner:
         """Takes what the workers hold on disk, at start and again on waking from sleep."""
         self.saves.drop_held("sleep")
         files = [news for hello in hellos for news in hello.files]
-        self._hear_files(sorted(files, key=lambda news: getattr(news, "used_at", 0)))
+        with _collector_paused():
+            self._hear_files(sorted(files, key=lambda news: getattr(news, "used_at", 0)))
 
     def arrive(self, sequence: Sequence) -> bool:
         """Returns whether some of the prompt is stored."""
@@ -303,6 +306,17 @@ class Planner:
         now = self._clock()
         for news in files:
             self.tiers.hear(news, now)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """It would walk the growing index again and again, for a third of the time to build it."""
+    resume = gc.enable if gc.isenabled() else gc.disable
+    gc.disable()
+    try:
+        yield
+    finally:
+        resume()
 
 
 def _size_groups(engine: Engine, hellos: list[Hello]) -> Room:
