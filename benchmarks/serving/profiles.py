@@ -41,7 +41,10 @@ def _small() -> dict[str, Workload]:
 
 
 def _tight() -> dict[str, Workload]:
-    """The agent trace with half the cache: under a third of its working set."""
+    """The agent trace with half the cache: under a third of its working set.
+
+    DRAM holds about one longest prompt, which is hard on systems that stage disk hits there.
+    """
     agent = _small()["agent"]
     budget = replace(agent.budget, dram=32 * MIB, disk=64 * MIB)
     return {"agent-tight": replace(agent, budget=budget)}

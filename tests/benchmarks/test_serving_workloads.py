@@ -73,7 +73,8 @@ def test_questions_repeat_documents_but_never_prompts() -> None:
 def test_budgets_fit_their_workloads(workload: Workload) -> None:
     """A mistake here would otherwise show only minutes into a run on a GPU."""
     budget, per_token = workload.budget, workload.budget.model.bytes_per_token
-    assert (budget.max_tokens + 16) * per_token <= budget.gpu < budget.dram
+    assert (budget.max_tokens + 16) * per_token <= budget.gpu
+    assert budget.gpu < budget.dram or workload in PROFILES["tight"].values()
     if isinstance(workload, Documents):
         working_set = len(workload.library(workload.tokens, 4 * budget.dram)) * workload.tokens
         assert 3.9 * budget.dram <= working_set * per_token <= 0.9 * budget.disk
