@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -160,6 +160,12 @@ class Server:
         """Like `complete`, through the chat template. Images go this way."""
         body = {"messages": messages, "max_tokens": max_tokens, "logprobs": True}
         return self._stream("/v1/chat/completions", body | extra)
+
+    def hang_up(self, prompt: Sequence[int], after: Callable[[], object]) -> None:
+        """Sends a request, and closes its connection once `after` has returned."""
+        body = {"model": _MODEL_NAME, "prompt": list(prompt), "max_tokens": 500, "ignore_eos": True}
+        with self._http.stream("POST", "/v1/completions", json=body | {"stream": True}):
+            after()
 
     def post(self, path: str, body: Any = None, **query: Any) -> Any:
         """Any other endpoint. Returns the reply's JSON, or its text if it is not JSON."""

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import httpx
-
 from harness.server import Server
 
 
@@ -53,13 +51,6 @@ class FaultyServer(Server):
 
     def fault(self, fault: str) -> None:
         self._control.write_text(fault)
-
-    def hang_up(self, prompt: Sequence[int], after: Callable[[], object]) -> None:
-        """Sends a request, and closes its connection once `after` has returned."""
-        body = {"model": "model", "prompt": list(prompt), "max_tokens": 500, "ignore_eos": True}
-        url = f"{self.url}/v1/completions"
-        with httpx.stream("POST", url, json=body | {"stream": True}, trust_env=False, timeout=600):
-            after()
 
 
 def flip_bit(path: Path, offset: int) -> None:

@@ -149,7 +149,7 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def unregister_kv_caches(self) -> None:
         if self._ready:
-            self._rank.worker.drain(_DRAIN_S)
+            self._rank.worker.sleep(_DRAIN_S)
 
     def shutdown(self) -> None:
         if self._ready:

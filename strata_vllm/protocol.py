@@ -103,6 +103,8 @@ class Plan:
     touches: dict[str, float] = field(default_factory=dict)
     # When not 0, the step's size: the worker times its forward pass for the cost model.
     timed_tokens: int = 0
+    # vLLM has unmapped the weights or the KV cache, and still steps, as it does after an abort.
+    asleep: bool = False
 
 
 @dataclass(slots=True)

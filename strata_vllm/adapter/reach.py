@@ -39,12 +39,31 @@ def model_runner() -> Any:
     raise RuntimeError("Strata was not started by a vLLM worker")
 
 
-def shutdown_watch() -> Callable[[], bool]:
-    """Whether the engine that is building its scheduler has since been told to stop."""
+def _caller_with(attribute: str) -> Any:
     owners = (names.get("self") for names in _callers())
-    # An engine in its client's own process has no loop, and gets no notice.
-    engine = next((owner for owner in owners if hasattr(owner, "run_busy_loop")), None)
-    return lambda: engine is not None and not engine.is_running()
+    return next((owner for owner in owners if hasattr(type(owner), attribute)), None)
+
+
+class EngineState:
+    """Follows the engine and the scheduler that are building the connector."""
+
+    def __init__(self) -> None:
+        self._engine, self._scheduler = _caller_with("wake_up"), _caller_with("pause_state")
+
+    @property
+    def stopping(self) -> bool:
+        # An engine in its client's own process has no loop, and gets no notice.
+        return hasattr(self._engine, "run_busy_loop") and not self._engine.is_running()
+
+    @property
+    def paused(self) -> bool:
+        """New requests are queued and not scheduled. A sleeping engine is paused too."""
+        return self._scheduler is not None and self._scheduler.pause_state.name != "UNPAUSED"
+
+    @property
+    def asleep(self) -> bool:
+        """The weights or the KV cache are unmapped."""
+        return self._engine is not None and self._engine.model_executor.is_sleeping
 
 
 def call_after(owner: Any, method: str, then: Callable[[Any], Any]) -> None:

@@ -10,7 +10,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from strata_vllm import logger
 from strata_vllm.adapter.events import Events
-from strata_vllm.adapter.reach import call_after, shutdown_watch
+from strata_vllm.adapter.reach import EngineState, call_after
 from strata_vllm.config import Settings, format_size
 from strata_vllm.protocol import BASE_MODEL, Hello, Plan, Report
 from strata_vllm.scheduler.planner import Planner
@@ -61,7 +61,8 @@ class SchedulerAdapter:
         self._hits: dict[str, int] = {}
         self._adapter_ids: dict[tuple[str, str], int] = {}
         self._steps = 0
-        self._is_stopping = shutdown_watch()
+        self._engine_state = EngineState()
+        self._arrived_while_paused: dict[str, Sequence] = {}
         call_after(manager, "reset_prefix_cache", self._after_gpu_reset)
 
     def greet(self, hellos: Iterable[Hello]) -> None:
@@ -91,13 +92,21 @@ class SchedulerAdapter:
         if (limit := _store_limit(request)) is not None:
             sequence.store_tokens = limit
         self.requests[sequence.id] = request, sequence
-        if self.planner.arrive(sequence) and self._settings.layerwise != "always":
+        if self._engine_state.paused:
+            # An arrival starts jobs, and jobs would make a paused or sleeping engine step.
+            self._arrived_while_paused[sequence.id] = sequence
+            may_hit = True
+        else:
+            self._catch_up()
+            may_hit = self.planner.arrive(sequence)
+        if may_hit and self._settings.layerwise != "always":
             self._may_load.add(sequence.id)
 
     def may_load_async(self, request: Any) -> bool:
         return request.request_id in self._may_load
 
     def lookup(self, request: Any, local: int) -> tuple[int | None, bool]:
+        self._catch_up()
         sequence = self.requests[request.request_id][1]
         sequence.may_load = not request.skip_reading_external_kv
         sequence.junction_tokens = request.shared_prefix_boundary
@@ -143,6 +152,7 @@ class SchedulerAdapter:
                 self._offer_state(self.requests[request_id][1], group, tokens, block)
         plan = planner.plan()
         plan.timed_tokens = output.total_num_scheduled_tokens if prefills else 0
+        plan.asleep = self._engine_state.asleep
         return plan
 
     def hear(self, report: Report | None) -> None:
@@ -151,13 +161,14 @@ class SchedulerAdapter:
 
     def has_work(self) -> bool:
         """vLLM asks once more after SIGTERM, and then steps until there is none or time is up."""
-        if self._is_stopping():
+        if self._engine_state.stopping:
             self.planner.tiers.prepare_to_stop()
         return self.planner.busy or bool(self.events and self.events.behind)
 
     def finish(self, request: Any) -> None:
         sequence = self.requests[request.request_id][1]
         self._may_load.discard(sequence.id)
+        self._arrived_while_paused.pop(sequence.id, None)
         in_flight = request.num_in_flight_tokens - request.num_stale_output_tokens
         computed = max(0, min(request.num_computed_tokens - in_flight, request.num_tokens))
         if sequence in self.planner.prefilling:
@@ -168,6 +179,12 @@ class SchedulerAdapter:
                 self._offer_last_state(sequence, group, computed)
         self.planner.finish(sequence, computed)
         del self.requests[sequence.id]
+
+    def _catch_up(self) -> None:
+        if self._arrived_while_paused and not self._engine_state.paused:
+            for sequence in self._arrived_while_paused.values():
+                self.planner.arrive(sequence)
+            self._arrived_while_paused.clear()
 
     def _notice_new_adapter(self, lora: Any) -> None:
         """vLLM would serve it the blocks of the last one at its path, and we would store them."""

@@ -95,13 +95,16 @@ class LiveWeights:
             if (pages := np.hstack(tables)).size:
                 sums = self._stream.checksum(pages, False) if on_gpu else host.copy_pages(pages)
                 digest.update(sums.tobytes())
-            tails = [data[len(data) // PAGE_GRAIN * PAGE_GRAIN :] for data in own]
-            digest.update(torch.cat(tails).cpu().numpy())
+            for data in own:
+                if odd_bytes := len(data) % PAGE_GRAIN:
+                    digest.update(data[-odd_bytes:].cpu().numpy())
         return digest.digest()
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """In place for a dense tensor, in whatever order its dimensions lie."""
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    data = tensor.permute(order).contiguous().view(-1).view(torch.uint8)
+    # A contiguous tensor of one element, or of none, may still have any stride.
+    dense = tensor.permute(order).contiguous().as_strided([tensor.numel()], [1])
+    data = dense.view(torch.uint8)
     return data.clone() if data.data_ptr() % PAGE_GRAIN else data

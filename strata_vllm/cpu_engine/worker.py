@@ -8,6 +8,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_
 from vllm.v1.worker.gpu_worker import Worker
 
 from strata_vllm.cpu_engine import operators, rendezvous
+from strata_vllm.cpu_engine.unreadable import Unreadable
 
 _DEFAULT_KV_BYTES = 256 << 20
 
@@ -17,6 +18,7 @@ class TorchCpuWorker(CPUWorker):
         Worker.__init__(self, *args, **kwargs)
         operators.install()
         rendezvous.install()
+        self._asleep: dict[str, Unreadable] = {}
 
     def determine_available_memory(self) -> int:
         """The size asked for, or else room for one longest request, not most of the RAM."""
@@ -28,12 +30,22 @@ class TorchCpuWorker(CPUWorker):
         return max(_DEFAULT_KV_BYTES, one_request * 5 // 4)
 
     def sleep(self, level: int = 1) -> None:
-        """Tells the connector and loses the KV cache, as a GPU does. The weights stay."""
-        if has_kv_transfer_group():
-            get_kv_transfer_group().unregister_kv_caches()
-        for cache in self.model_runner.kv_caches:
-            cache.zero_()
+        """As on a GPU, the KV cache is lost and neither it nor the weights can be read."""
+        self.discard(("kv_cache",))
+        models = (self.model_runner.get_model(), self.model_runner.get_draft_model())
+        weights = [p for model in models if model is not None for p in model.parameters()]
+        self._asleep["weights"] = Unreadable(weights)
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        if "kv_cache" in tags and "kv_cache" not in self._asleep:
+            if has_kv_transfer_group():
+                get_kv_transfer_group().unregister_kv_caches()
+            for cache in self.model_runner.kv_caches:
+                cache.zero_()
+            self._asleep["kv_cache"] = Unreadable(self.model_runner.kv_caches)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        if has_kv_transfer_group() and (tags is None or "kv_cache" in tags):
-            get_kv_transfer_group().restore_kv_caches()
+        for tag in tags or list(self._asleep):
+            self._asleep.pop(tag).restore()
+            if tag == "kv_cache" and has_kv_transfer_group():
+                get_kv_transfer_group().restore_kv_caches()

@@ -92,7 +92,7 @@ class Worker:
         self._forward: tuple[int, Event] | None = None
         self._timings: deque[tuple[int, Event, Event]] = deque()
         self._idle_switch_interval = sys.getswitchinterval()
-        self._greeted = False
+        self._greeted = self._asleep = self._must_check_model = False
 
     def warm_up(self) -> None:
         """Compiles the kernels, which vLLM's own warm-up never reaches."""
@@ -117,7 +117,9 @@ class Worker:
         return hello
 
     def begin(self, plan: Plan) -> None:
-        self._hear_weights(any(isinstance(j, Survey) and j.check_weights for j in plan.jobs))
+        self._asleep = plan.asleep
+        self._must_check_model |= any(isinstance(j, Survey) and j.check_weights for j in plan.jobs)
+        self._hear_weights()
         if self.disk:
             self.disk.do_chores(plan)
         for job in plan.jobs:
@@ -162,7 +164,7 @@ class Worker:
 
     def start_saves(self) -> None:
         if self._saves:
-            self._hear_weights(check_model=False)
+            self._hear_weights()
             computed = self._device.mark()
             saves, self._saves = self._saves, []
             for job in saves:
@@ -183,7 +185,7 @@ class Worker:
         return received
 
     def report(self) -> Report:
-        self._hear_weights(check_model=False)
+        self._hear_weights()
         report, self._report = self._report, Report()
         report.files = self.disk.news() if self.disk else []
         report.counts = self.tally.take()
@@ -201,6 +203,11 @@ class Worker:
                     transfer.fail()
                 time.sleep(0.005)
 
+    def sleep(self, timeout_s: float) -> None:
+        """Nothing touches the weights or the KV cache until a plan says that they are back."""
+        self._asleep = True
+        self.drain(timeout_s)
+
     def close(self) -> None:
         self.drain(0)
         for copier in (self._layerwise, self._background, self._saver):
@@ -217,6 +224,8 @@ class Worker:
         if isinstance(job, Load) and job.layerwise:
             self._fenced.append(transfer)
         if job.revisions and job.revisions[self._rank] != self._weights.revision:
+            transfer.fail()
+        if self._asleep and (isinstance(job, Load) or computed):
             transfer.fail()
         if idle or transfer.failed:
             return
@@ -266,7 +275,10 @@ class Worker:
                 self.tally.fault("slow_load", "", f"a load was given up after {age:.0f} s")
                 transfer.fail()
 
-    def _hear_weights(self, check_model: bool) -> None:
+    def _hear_weights(self) -> None:
+        if self._asleep:
+            return
+        check_model, self._must_check_model = self._must_check_model, False
         if weights := self._weights.changes(check_model):
             self._report.weights.append(weights)
 

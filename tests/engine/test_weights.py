@@ -1,5 +1,8 @@
 """A running server's weights change, it sleeps, or its caches are reset."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from harness import agree, models
@@ -26,6 +29,33 @@ def reload_weights(server, folder):
     server.post("/collective_rpc", call)
 
 
+def ask_while_asleep(server, row, old, new_weights, new):
+    """Requests wait, whichever part wakes first. Touching what sleeps would kill the engine."""
+
+    def queue(case):
+        answer = clients.submit(server.complete, case.prompt)
+        time.sleep(0.5)  # the queue has no gauge while the engine sleeps
+        server.hang_up(PROMPT, after=lambda: time.sleep(0.2))  # vLLM steps after an abort
+        time.sleep(0.2)
+        assert not answer.done()
+        return answer
+
+    with ThreadPoolExecutor(2) as clients:
+        for first, weights, case in (("weights", new_weights, new), ("kv_cache", row.model, old)):
+            if first == "kv_cache":
+                reload_weights(server, weights)  # no step has seen these weights yet
+            server.post("/sleep", level=1)
+            waiting = [queue(case)]
+            server.post("/wake_up", tags=first)
+            if first == "weights":
+                reload_weights(server, weights)
+            waiting.append(queue(case))
+            server.post("/wake_up")
+            for answer in waiting:
+                assert agree(answer.result(), case.answer)
+                assert answer.result().cached_tokens == case.stored
+
+
 def follow_new_weights(row, new_weights):
     """Returns what the new weights answer."""
     with row.serve() as server:
@@ -49,14 +79,17 @@ def follow_new_weights(row, new_weights):
 
         # As a trainer does it.
         server.post("/sleep", level=1)
+        server.post("/wake_up", tags="weights")
         reload_weights(server, new_weights)
-        server.post("/wake_up")
+        server.post("/wake_up", tags="kv_cache")
         assert_restores(server, "disk", other)
 
         reload_weights(server, row.model)
         server.post("/sleep", level=1)
         server.post("/wake_up")
         assert_restores(server, "disk", old)
+
+        ask_while_asleep(server, row, old, new_weights, other)
 
         settle(server)
         files = row.files().keys()
