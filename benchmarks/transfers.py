@@ -231,26 +231,18 @@ def routes(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
             yield {"beside": "nothing; raw is fio"} | row
         for route in ("DRAM to GPU", "disk to GPU", "GPU to DRAM"):
             yield {"beside": "busy Python"} | measure(prefix, route, options.repeats, busy_python)
-            for way in copy_methods() if "DRAM" in route else [""]:
-                row = measure(
-                    prefix, route, options.repeats, lambda: contextlib.nullcontext(decoder.step)
-                )
-                yield (
-                    {"beside": f"a model{way}"}
-                    | row
-                    | {"model_slowed_percent": decoder.slowdown_percent()}
-                )
+            row = measure(
+                prefix, route, options.repeats, lambda: contextlib.nullcontext(decoder.step)
+            )
+            yield {"beside": "a model"} | row | {"model_slowed_percent": decoder.slowdown_percent()}
         # Last, since a drive stays busy for a while after writes.
         for route in ("DRAM to disk", "GPU to disk"):
             yield {"beside": "nothing"} | measure(prefix, route, options.repeats)
 
 
 def copy_methods() -> Iterator[str]:
-    """On a GPU, forces each way of copying over the link in turn."""
-    if not has_gpu():
-        yield ""
-        return
-    for name, least in ((", by DMA", 0), (", by kernel", 1 << 62)):
+    """On a GPU, forces each way in which a step's pages can cross the link in turn."""
+    for name, least in ((", by DMA", 0), (", by kernel", 1 << 31)) if has_gpu() else ():
         with mock.patch("strata_vllm.device.cuda.DMA_MIN_PAGE_BYTES", least):
             yield name
 
@@ -263,10 +255,10 @@ def sizes(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
             with stored([([page] * LAYERS, None)], blocks, options.path) as prefix:
                 case = {"page_kib": page // KIB, "tokens": tokens}
                 for route in ("DRAM to GPU", "GPU to DRAM", "disk to GPU"):
-                    for way in copy_methods() if "DRAM" in route else [""]:
-                        yield (
-                            case | measure(prefix, route, options.repeats) | {"route": route + way}
-                        )
+                    yield case | measure(prefix, route, options.repeats)
+                for way in copy_methods():
+                    row = measure(prefix, "DRAM to GPU, layer-wise", options.repeats)
+                    yield case | row | {"route": row["route"] + way}
 
 
 def families(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -282,18 +274,19 @@ def scatter(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The kernel alone, from the GPU's window into 4 MiB of scattered pages."""
     if not has_gpu():
         return
-    from strata_vllm.kernels.pages import copy_pages
     from triton.testing import do_bench
 
-    from strata_vllm.device.cuda import LOCAL_PROGRAMS
+    from strata_vllm.device.cuda import LOCAL_PROGRAMS, TILE_BYTES, CudaDevice
 
+    stream = CudaDevice(0).stream()
     window, cache = (torch.zeros(n, dtype=torch.uint8, device=DEVICE) for n in (4 * MIB, GIB))
     for page in (16 * KIB, 256 * KIB):
         targets = np.random.default_rng(0).permutation(GIB // page)[: 4 * MIB // page]
         sources = window.data_ptr() + page * np.arange(len(targets))
-        table = torch.from_numpy(page_table(sources, cache.data_ptr() + page * targets, page))
-        arguments = table.to(DEVICE), page, LOCAL_PROGRAMS, True, True
-        milliseconds = do_bench(lambda arguments=arguments: copy_pages(*arguments))
+        table = page_table(sources, cache.data_ptr() + page * targets, page)
+        launch = functools.partial(stream._launch, table, -(-page // TILE_BYTES), LOCAL_PROGRAMS)
+        with torch.cuda.stream(stream._stream):
+            milliseconds = do_bench(launch)
         yield {"page_kib": page // KIB, "microseconds": milliseconds * 1e3}
 
 

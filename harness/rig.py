@@ -5,6 +5,7 @@ import hashlib
 import time
 from pathlib import Path
 from typing import Any, Self
+from unittest import mock
 
 import torch
 
@@ -13,8 +14,20 @@ from strata_vllm.config import parse_settings
 from strata_vllm.device import open_device
 from strata_vllm.device.pages import PageMap
 from strata_vllm.protocol import Copy, Job, Load, Plan, Read, Report, Save, Write, extent_name
+from strata_vllm.storage import gds
 from strata_vllm.worker.disk import Shelf
 from strata_vllm.worker.worker import Worker
+
+_probe = gds.probe
+_gds_refusals: dict[tuple[int, int | None], str | None] = {}
+
+
+def _probe_once(folder: str, gpu: int | None) -> str | None:
+    """A probe starts a process and a context, which takes seconds. A file system needs just one."""
+    key = Path(folder).stat().st_dev, gpu
+    if key not in _gds_refusals:
+        _gds_refusals[key] = _probe(folder, gpu)
+    return _gds_refusals[key]
 
 
 class _FixedWeights:
@@ -33,12 +46,13 @@ class Rig:
     slots: int = 0
     disk_path: Path | list[Path] | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    gpu: int = 0
 
     def __enter__(self) -> Self:
         kind = "cuda" if has_gpu() else "cpu"
-        self.device = open_device(kind)
+        self.device, where = open_device(kind, self.gpu), torch.device(kind, self.gpu)
         self.kv = [
-            [torch.zeros((self.blocks, page), dtype=torch.uint8, device=kind) for page in pages]
+            [torch.zeros((self.blocks, page), dtype=torch.uint8, device=where) for page in pages]
             for pages in self.groups
         ]
         self.maps = {
@@ -47,10 +61,10 @@ class Rig:
         }
         settings = parse_settings(self.settings | {"disk_path": self.disk_path})
         shelf = Shelf("0" * 32, "rig", 0, 1, True, dict.fromkeys(self.maps, 64))
-        self.worker = Worker(
-            settings, self.device, self.maps, 0, shelf, _FixedWeights(), self.slots
-        )
-        self.worker.warm_up()
+        with mock.patch.object(gds, "probe", _probe_once):
+            self.worker = Worker(
+                settings, self.device, self.maps, 0, shelf, _FixedWeights(), self.slots
+            )
         self.hello = self.worker.hello()
         self._last_id = 0
         return self

@@ -35,9 +35,16 @@ class ServerError(RuntimeError):
         self.log = log
 
 
+def on_stand_in() -> bool:
+    """Whether this process runs on the stand-in for CUDA's driver in `tests/stand_in`."""
+    return "STRATA_STAND_IN" in os.environ
+
+
 @functools.cache
 def has_gpu() -> bool:
-    """Whether servers run on a GPU. STRATA_CPU_ENGINE=1 says no even where there is one."""
+    """Whether CUDA is in use, on a GPU or the stand-in. STRATA_CPU_ENGINE=1 always says no."""
+    if on_stand_in():
+        return True
     if os.environ.get("STRATA_CPU_ENGINE") == "1" or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return False
     if shutil.which("nvidia-smi") is None:
@@ -242,8 +249,10 @@ def environment() -> dict[str, str]:
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONUNBUFFERED": "1",
+        # Triton would multiply float32 as TF32, whose error is above the tests' tolerance.
+        "TRITON_F32_DEFAULT": "ieee",
     }
-    if not has_gpu():
+    if on_stand_in() or not has_gpu():
         env["STRATA_CPU_ENGINE"] = "1"
         # A forked engine does not import everything a second time.
         env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"

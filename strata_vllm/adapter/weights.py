@@ -93,7 +93,7 @@ class LiveWeights:
                 sizes = np.minimum(_PIECE_BYTES, whole - starts)
                 tables.append(page_table(data.data_ptr() + starts, 0, sizes))
             if (pages := np.hstack(tables)).size:
-                sums = self._stream.checksum(pages, False) if on_gpu else host.copy_pages(pages)
+                sums = self._stream.checksum(pages) if on_gpu else host.copy_pages(pages)
                 digest.update(sums.tobytes())
             for data in own:
                 if odd_bytes := len(data) % PAGE_GRAIN:

@@ -67,7 +67,6 @@ class WorkerAdapter:
         shared = _shared_memory(replicas, slots * slot_bytes(pages)) if slots else -1
         weights = LiveWeights(model_runner(), vllm_config.lora_config, device, rank)
         self.worker = Worker(settings, device, pages, rank, shelf, weights, slots, shared)
-        self.worker.warm_up()
 
         # A drafter's layers run after `end_forward`, which fences whatever is left.
         drafts = draft_layer_names(vllm_config)

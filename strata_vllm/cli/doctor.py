@@ -90,8 +90,8 @@ def doctor(
 def _extra_config(paths: list[Path]) -> dict[str, Any]:
     extra: dict[str, Any] = {"disk_path": paths} if paths else {}
     if len(paths) > 1:
-        # The drives share the window, so this gives each what one alone would have.
-        extra["staging_size"] = f"{len(paths) * Settings().staging_size // MIB}MiB"
+        # The drives share the window. With GDS it takes GPU memory too, so each gets half of one.
+        extra["staging_size"] = f"{len(paths) * Settings().staging_size // 2 // MIB}MiB"
     return extra
 
 

@@ -1,8 +1,9 @@
 """The one seam between CUDA and the CPU: streams, events, pinning and page copies."""
 
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from strata_vllm.device.pages import Buffer, Checksums, Pages
+from strata_vllm.device.pages import Checksums, Pages
 
 
 class Event(Protocol):
@@ -15,23 +16,27 @@ class Event(Protocol):
 
 
 class Stream(Protocol):
-    """Runs its work in order, beside the model. One thread uses it at a time."""
+    """Runs its work in order, beside the model. One thread uses it, with the device current."""
 
-    def wait(self, event: Event) -> None:
-        """Blocks the calling thread until the event."""
+    def copy(self, pages: Pages, to_gpu: bool, for_step: bool = False) -> None:
+        """Queues copies between pinned DRAM and the GPU. `for_step` if the model waits for them.
 
-    def copy(self, pages: Pages) -> None:
-        """Queues copies between pinned DRAM and the GPU."""
+        Only for a thread of the stream's own, since it may become that thread's current stream.
+        """
 
     def record(self) -> Event: ...
 
-    def checksum(self, pages: Pages, over_link: bool = True) -> Checksums:
-        """Copies the pages, unless their targets are 0, and waits for their checksums."""
+    def checksum(self, pages: Pages) -> Checksums:
+        """Copies the pages whose targets are not 0, and waits for every page's checksum."""
 
 
 class Device(Protocol):
     is_gpu: bool
+    # The ordinal that torch uses, among the GPUs that this process can see.
     index: int
+
+    def current(self) -> AbstractContextManager[None]:
+        """Makes this the calling thread's device."""
 
     def stream(self) -> Stream: ...
 
@@ -46,16 +51,13 @@ class Device(Protocol):
 
     def unpin(self, address: int) -> None: ...
 
-    def buffer(self, size: int) -> Buffer:
-        """GPU memory, aligned for direct I/O."""
 
-
-def open_device(kind: str, index: int | None = None) -> Device:
-    """The device for KV tensors of a torch device type."""
+def open_device(kind: str, index: int) -> Device:
+    """The device for KV tensors of a torch device's type and index."""
     if kind == "cpu":
         from strata_vllm.device.cpu import CpuDevice
 
         return CpuDevice()
     from strata_vllm.device.cuda import CudaDevice
 
-    return CudaDevice(index or 0)
+    return CudaDevice(index)

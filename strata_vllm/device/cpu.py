@@ -1,10 +1,11 @@
 """The CPU engine's device. Work runs at once, in the thread that queues it."""
 
+import contextlib
 import ctypes
 import time
 
 from strata_vllm.device import Event, host
-from strata_vllm.device.pages import Buffer, Checksums, Pages, host_buffer
+from strata_vllm.device.pages import Checksums, Pages
 
 
 class CpuEvent:
@@ -22,22 +23,22 @@ class CpuEvent:
 
 
 class CpuStream:
-    def wait(self, event: Event) -> None:
-        pass
-
-    def copy(self, pages: Pages) -> None:
+    def copy(self, pages: Pages, to_gpu: bool, for_step: bool = False) -> None:
         host.copy_pages(pages)
 
     def record(self) -> Event:
         return CpuEvent()
 
-    def checksum(self, pages: Pages, over_link: bool = True) -> Checksums:
+    def checksum(self, pages: Pages) -> Checksums:
         return host.copy_pages(pages)
 
 
 class CpuDevice:
     is_gpu = False
     index = 0
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def stream(self) -> CpuStream:
         return CpuStream()
@@ -54,6 +55,3 @@ class CpuDevice:
 
     def unpin(self, address: int) -> None:
         pass
-
-    def buffer(self, size: int) -> Buffer:
-        return host_buffer(size)

@@ -56,7 +56,7 @@ class PageMap:
 
 
 class Buffer(NamedTuple):
-    """Bytes that can be sliced: a NumPy array in DRAM, or a tensor on the GPU."""
+    """Bytes that can be sliced: a NumPy array in DRAM, or a range of offsets on the GPU."""
 
     address: int
     data: Any

@@ -173,24 +173,30 @@ def chunks(
 
     A chunk takes at most `limit` bytes, or one page if that is more, plus two sectors.
     """
-    offsets, layer = layer_offsets(page_bytes, blocks), 0
-    while layer < len(page_bytes):
-        step = max(1, limit // page_bytes[layer])
+    offsets = layer_offsets(page_bytes, blocks)
+    transfers: list[tuple[int, int, int]] = []
+    starts: list[int] = []
+    used = first_layer = 0
+    # Layers share a chunk only if it has all the blocks of each.
+    run = whole = slice(first, stop)
+    for layer, page in enumerate(page_bytes):
+        step = limit // page or 1
         for begin in range(first, stop, step):
-            end = min(stop, begin + step)
-            transfers: list[tuple[int, int, int]] = []
-            starts: list[int] = []
-            used, last = 0, len(page_bytes) if step >= stop - first else layer + 1
-            for offset, page in zip(offsets[layer:last], page_bytes[layer:last], strict=True):
-                low = (offset + begin * page) // SECTOR * SECTOR
-                size = round_up(offset + end * page) - low
-                if starts and used + size > limit:
-                    break
-                starts.append(used + offset + begin * page - low)
-                if transfers and sum(transfers[-1][1:]) == low:
-                    transfers[-1] = (transfers[-1][0], transfers[-1][1] + size, transfers[-1][2])
-                else:
-                    transfers.append((used, size, low))
-                used += size
-            yield Chunk(slice(layer, layer + len(starts)), slice(begin, end), transfers, starts)
-        layer += len(starts)
+            blocks_here = slice(begin, min(begin + step, stop))
+            start = offsets[layer] + begin * page
+            low = start - start % SECTOR
+            size = round_up(offsets[layer] + blocks_here.stop * page) - low
+            if starts and (used + size > limit or not blocks_here == run == whole):
+                yield Chunk(slice(first_layer, first_layer + len(starts)), run, transfers, starts)
+                transfers, starts, used = [], [], 0
+            if not starts:
+                first_layer, run = layer, blocks_here
+            starts.append(used + start - low)
+            if transfers and transfers[-1][1] + transfers[-1][2] == low:
+                at, earlier, low = transfers.pop()
+                transfers.append((at, earlier + size, low))
+            else:
+                transfers.append((used, size, low))
+            used += size
+    if starts:
+        yield Chunk(slice(first_layer, first_layer + len(starts)), run, transfers, starts)

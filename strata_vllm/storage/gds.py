@@ -1,5 +1,6 @@
 """Transfers between a file and GPU memory through kvikio, and the proof that they are direct."""
 
+import contextlib
 import importlib.util
 import os
 import resource
@@ -10,6 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from strata_vllm import logger
+from strata_vllm.device.pages import Buffer
 from strata_vllm.storage.extent import Damaged
 
 # kvikio and cuFile each fall back to POSIX in silence unless told not to, before they start.
@@ -22,27 +25,49 @@ class GdsRefused(Exception):
     """cuFile failed, which says nothing against the file."""
 
 
+class GpuWindow:
+    """GPU memory that the drive can reach. Every use needs its GPU to be the current one."""
+
+    def __init__(self, size: int) -> None:
+        from strata_vllm.device.driver import GpuMemory
+
+        # An allocation of its own, since kvikio registers all of the one that it is shown.
+        self.memory = _call(GpuMemory, size)
+        self.buffer = Buffer(self.memory.address, range(size))
+        self._registered = False
+        try:
+            _call(_kvikio().memory_register, self.memory)
+            self._registered = True
+        except GdsRefused as error:
+            logger.warning("Strata: GDS goes through cuFile's own buffers: %s", error)
+
+    def close(self) -> None:
+        with contextlib.suppress(GdsRefused):
+            if self._registered:
+                _call(_kvikio().memory_deregister, self.memory)
+            _call(self.memory.free)
+
+
 class GdsFile:
-    """Calls block, without the GIL, in the caller's thread."""
+    """Calls block, without the GIL, in the caller's thread. A `span` is a slice of the window.
 
-    def __init__(self, path: Path, mode: str) -> None:
-        self._file = _call(_kvikio().CuFile, path, mode)
+    cuFile knows registered memory by its first address alone, and bounces whatever else it is
+    given through its own buffers. So every call names the whole window, and an offset in it.
+    """
 
-    def read(self, data: Any, offset: int) -> None:
-        if _call(self._file.raw_read, data, len(data), offset) != len(data):
+    def __init__(self, path: Path, mode: str, window: GpuWindow) -> None:
+        self._file, self._memory = _call(_kvikio().CuFile, path, mode), window.memory
+
+    def read(self, span: range, offset: int) -> None:
+        if _call(self._file.raw_read, self._memory, len(span), offset, span.start) != len(span):
             raise Damaged("wrong_size", "it was cut short")
 
-    def write(self, data: Any, offset: int) -> None:
-        if _call(self._file.raw_write, data, len(data), offset) != len(data):
+    def write(self, span: range, offset: int) -> None:
+        if _call(self._file.raw_write, self._memory, len(span), offset, span.start) != len(span):
             raise GdsRefused("a write was cut short")
 
     def close(self) -> None:
         _call(self._file.close)
-
-
-def register(data: Any) -> None:
-    """Lets the drive reach the buffer with no bounce through cuFile's own."""
-    _call(_kvikio().memory_register, data)
 
 
 def probe(folder: str, gpu: int | None) -> str | None:
@@ -99,25 +124,26 @@ def _call(function: Any, *arguments: Any) -> Any:
 
 
 def _round_trip(path: Path, gpu: int) -> None:
-    import cupy
+    """Writes the window's first half to the file, and reads it back into the second."""
     from kvikio import cufile_driver
 
-    device = cupy.cuda.Device(gpu)
-    device.use()
-    sent = os.urandom(_PROBE_BYTES)
-    data = cupy.frombuffer(sent, cupy.uint8)
-    _call(cufile_driver.driver_open)
-    if cufile_driver.get("allow_compat_mode"):
-        raise GdsRefused("cuFile insists on its POSIX fallback: unset it in cufile.json")
-    register(data)
-    file = GdsFile(path, "r+")
-    device.synchronize()  # cuFile does not wait for streams
-    file.write(data, 0)
-    data.fill(0)
-    device.synchronize()
-    file.read(data, 0)
-    file.close()
-    if data.tobytes() != sent:
+    from strata_vllm.device import driver
+
+    sent, received = os.urandom(_PROBE_BYTES), bytearray(_PROBE_BYTES)
+    with driver.current(gpu):
+        _call(cufile_driver.driver_open)
+        if cufile_driver.get("allow_compat_mode"):
+            raise GdsRefused("cuFile insists on its POSIX fallback: unset it in cufile.json")
+        window = GpuWindow(2 * _PROBE_BYTES)
+        address, span = window.buffer
+        driver.call("cuMemcpyHtoD", address, sent, _PROBE_BYTES)
+        driver.call("cuCtxSynchronize")  # the copy may still be on its way, and cuFile won't wait
+        file = GdsFile(path, "r+", window)
+        file.write(span[:_PROBE_BYTES], 0)
+        file.read(span[_PROBE_BYTES:], 0)
+        file.close()
+        driver.call("cuMemcpyDtoH", received, address + _PROBE_BYTES, _PROBE_BYTES)
+    if received != sent:
         raise GdsRefused("cuFile read back other bytes than it wrote")
 
 

@@ -33,7 +33,7 @@ class PosixFile:
         while done < len(data):
             was_direct = self.direct
             try:
-                moved = call(self._fd, [data[done:]], offset + done)
+                moved = call(self._fd, [data[done:] if done else data], offset + done)
             except OSError as error:
                 if not was_direct:
                     raise

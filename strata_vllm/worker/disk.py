@@ -7,21 +7,28 @@ from pathlib import Path
 
 from strata_vllm import logger
 from strata_vllm.config import ConfigError, Settings, format_size
-from strata_vllm.device import Device, Event
-from strata_vllm.device.pages import SECTOR, Buffer, PageMap, round_up
-from strata_vllm.protocol import Found, Lost, Plan, Read, Write
+from strata_vllm.device import Device
+from strata_vllm.device.cpu import CpuDevice
+from strata_vllm.device.pages import PageMap, round_up
+from strata_vllm.protocol import Found, Load, Lost, Plan, Read, Write
 from strata_vllm.storage import gds
-from strata_vllm.storage.dram import PinnedMemory
 from strata_vllm.storage.extent import MAX_BLOCKS, MAX_KEY_BYTES, MAX_MODEL_NAME, FileId, Header
 from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES, make_folder
 from strata_vllm.storage.posix import probe_direct
 from strata_vllm.worker.catalog import Catalog
-from strata_vllm.worker.drive import Drive, Writing
-from strata_vllm.worker.lanes import Lane, Reader, Route
+from strata_vllm.worker.copier import Copier
+from strata_vllm.worker.drive import Drive
+from strata_vllm.worker.extent_reader import ExtentReader
+from strata_vllm.worker.reads import Reads
+from strata_vllm.worker.scatter import Scatter
+from strata_vllm.worker.staging import Route, Window
 from strata_vllm.worker.tally import Tally
 from strata_vllm.worker.transfer import Transfer
+from strata_vllm.worker.writes import Writes, Writing
 
 _DEFAULT_SHARE = 0.8
+# Of each drive's staging buffers, the rest are for reads.
+_WRITERS = 4
 # Past this, the server starts and the rest of the headers follow while it serves.
 _OPEN_TIMEOUT_S = 120.0
 
@@ -47,9 +54,11 @@ class Disk:
         device: Device,
         gpu: dict[int, PageMap],
         dram: dict[int, PageMap],
+        loader: Copier,
         tally: Tally,
     ) -> None:
         self._shelf, self._gpu, self._dram = shelf, gpu, dram
+        self._device, self._loader = device, loader
         largest_page = max(max(pages.page_bytes, default=0) for pages in gpu.values())
         self._chunk_bytes = round_up(max(settings.chunk_size, largest_page))
         shard = shelf.shard if shelf.writes else None
@@ -57,24 +66,30 @@ class Disk:
             Catalog(Path(path), shelf.namespace, shard, tally) for path in settings.disk_path
         ]
         self.capacity_bytes = _set_limits(catalogs, settings.disk_size)
-        refusals = [_why_not_gds(settings, path, device) for path in settings.disk_path]
 
         per_drive = max(2, settings.staging_size // self._chunk_bytes // len(catalogs))
-        lane_bytes, count = self._chunk_bytes + 3 * SECTOR, per_drive * len(catalogs)
-        self._window = PinnedMemory(device, count, lane_bytes)
-        gpu_window = None if all(refusals) else _gpu_window(device, count * lane_bytes)
-        lanes = []
-        for at in range(0, count * lane_bytes, lane_bytes):
-            host, size = self._window.buffer, lane_bytes - SECTOR
-            on_gpu = _part(gpu_window, at, size) if gpu_window else None
-            lanes.append(
-                Lane(_part(host, at, size), on_gpu, device.stream(), host.address + at + size)
-            )
+        self.window = Window(device, per_drive * len(catalogs), self._chunk_bytes)
+        refusals = [self._try_gds(settings, path) for path in settings.disk_path]
+        buffers, writers = self.window.buffers(), max(1, min(_WRITERS, per_drive // 4))
 
-        self.drives, self.paths = [], []
+        self._scatter = loader.scatter = Scatter(device, tally)
+        self._host_scatter = Scatter(CpuDevice(), tally) if device.is_gpu else self._scatter
+        self.drives: list[Drive] = []
+        self.paths: list[str] = []
+        self._reads: dict[Drive, Reads] = {}
+        self._writes: dict[Drive, Writes] = {}
         for number, (catalog, refusal) in enumerate(zip(catalogs, refusals, strict=True)):
-            own = lanes[number * per_drive :][:per_drive]
-            self.drives.append(Drive(catalog, own, self._chunk_bytes, not refusal, tally))
+            own, drive = (
+                buffers[number * per_drive :][:per_drive],
+                Drive(catalog, not refusal, tally),
+            )
+            reads = self._reads[drive] = Reads(
+                drive, device, own[writers:], self._chunk_bytes, tally
+            )
+            self._writes[drive] = Writes(
+                drive, device, own[:writers], self._chunk_bytes, tally, reads.idle
+            )
+            self.drives.append(drive)
             self.paths.append(_describe(catalog.folder.root, refusal))
             catalog.start()
 
@@ -107,27 +122,26 @@ class Disk:
             for name, used_at in plan.touches.items():
                 drive.catalog.touch(str(self._file_id(name)), used_at)
 
-    def read(self, transfer: Transfer, reads: list[Read], to_gpu: bool) -> None:
-        readers: dict[Drive, list[Reader]] = {}
-        for read in reads:
-            file_id = self._file_id(read.name)
-            name = str(file_id)
-            # A rank that only reads may hear of a file before it has listed it.
-            places = [drive for drive in self.drives if name in drive.catalog.folder] or self.drives
-            paths = [drive.catalog.folder.path(name) for drive in places]
-            route = self._route(places[0], read.group, to_gpu)
-            if route.pages.page_bytes:
-                readers.setdefault(places[0], []).append(Reader(read, file_id, paths, route))
+    def read(self, work: dict[Transfer, list[Read]]) -> None:
+        """Takes all of a step's reads at once, so that its loads move together."""
+        readers: dict[Drive, dict[Transfer, list[ExtentReader]]] = {}
+        # Asked once, since a load's pieces stay in order only if all take one way.
+        has_gds = {drive: drive.gds for drive in self.drives}
+        for transfer, reads in work.items():
+            for read in reads:
+                drive, reader = self._reader(read, isinstance(transfer.job, Load), has_gds)
+                if reader.size and drive.accept(transfer):
+                    readers.setdefault(drive, {}).setdefault(transfer, []).append(reader)
         for drive, own in readers.items():
-            drive.read(transfer, own)
+            self._reads[drive].submit(own)
 
-    def write(self, transfer: Transfer, job: Write, after: Event | None) -> None:
+    def write(self, transfer: Transfer, job: Write) -> None:
         if not (drives := [drive for drive in self.drives if drive.writable]):
             transfer.fail()
             return
         # The least full, which makes equal drives take turns and so share every long read.
-        drive = min(drives, key=_fill)
-        shelf, route = self._shelf, self._route(drive, job.group, job.from_gpu)
+        drive = min(drives, key=self._fill)
+        shelf, route = self._shelf, self._route(drive, job.group, job.from_gpu, drive.gds)
         page_bytes = route.pages.page_bytes
         header = Header(
             namespace=shelf.namespace,
@@ -141,28 +155,65 @@ class Disk:
             keys=b"".join(job.keys),
             checksums=bytes(8 * len(job.keys) * len(page_bytes)),
         )
-        drive.write(Writing(transfer, job, header, route, after))
+        if drive.accept(transfer):
+            self._writes[drive].submit(Writing(transfer, job, header, route))
 
     def close(self) -> None:
         for drive in self.drives:
-            drive.close()
-        self._window.close()
+            drive.catalog.close()
+            self._reads[drive].close()
+            self._writes[drive].close()
+        self._scatter.close()
+        self._host_scatter.close()
+        self.window.close(in_use=any(drive.busy for drive in self.drives))
 
     def _file_id(self, name: str) -> FileId:
         return FileId(name, self._shelf.namespace, self._shelf.shard)
 
-    def _route(self, drive: Drive, group: int, on_gpu: bool) -> Route:
+    def _reader(
+        self, read: Read, to_gpu: bool, has_gds: dict[Drive, bool]
+    ) -> tuple[Drive, ExtentReader]:
+        file_id = self._file_id(read.name)
+        name = str(file_id)
+        # A rank that only reads may hear of a file before it has listed it.
+        places = [drive for drive in self.drives if name in drive.catalog.folder] or self.drives
+        paths = [drive.catalog.folder.path(name) for drive in places]
+        route = self._route(places[0], read.group, to_gpu, has_gds[places[0]])
+        if not to_gpu:
+            deliver = self._host_scatter.submit
+        elif route.gpu_window or not self._device.is_gpu:
+            deliver = self._scatter.submit
+        else:
+            # DMA needs no free SM, so the buffer comes back however busy the model keeps the GPU.
+            deliver = self._loader.submit
+        return places[0], ExtentReader(read, file_id, paths, route, deliver)
+
+    def _route(self, drive: Drive, group: int, on_gpu: bool, has_gds: bool) -> Route:
         pages = (self._gpu if on_gpu else self._dram)[group]
-        return Route(pages, on_gpu, on_gpu and drive.gds, drive.on_direct_refusal)
+        gpu_window = self.window.gpu if on_gpu and has_gds else None
+        return Route(pages, on_gpu, gpu_window, drive.on_direct_refusal)
 
+    def _fill(self, drive: Drive) -> float:
+        folder = drive.catalog.folder
+        return (folder.used + self._writes[drive].queued_bytes) / max(folder.limit, 1)
 
-def _fill(drive: Drive) -> float:
-    folder = drive.catalog.folder
-    return (folder.used + drive.queued_write_bytes) / max(folder.limit, 1)
-
-
-def _part(buffer: Buffer, at: int, size: int) -> Buffer:
-    return Buffer(buffer.address + at, buffer.data[at : at + size])
+    def _try_gds(self, settings: Settings, path: str) -> str | None:
+        """Why the folder is not reached by GPUDirect Storage, or None if it is."""
+        if settings.io == "posix":
+            return "io is posix"
+        refusal = gds.probe(path, self._device.index if self._device.is_gpu else None)
+        try:
+            if not refusal:
+                self.window.mirror_on_gpu()
+        except gds.GdsRefused as error:
+            refusal = str(error)
+        if refusal and settings.io == "gds":
+            self.window.close(in_use=False)
+            raise ConfigError(
+                f"Strata's io is gds, but GPUDirect Storage does not work in {path}: {refusal}. "
+                "Run `strata doctor` on it, or set io to auto."
+            )
+        return refusal
 
 
 def _set_limits(catalogs: list[Catalog], disk_size: int | None) -> int:
@@ -191,27 +242,6 @@ def _set_limits(catalogs: list[Catalog], disk_size: int | None) -> int:
     for catalog, room in zip(catalogs, usable, strict=True):
         catalog.folder.limit = total * room // sum(usable)
     return max(0, total - len(catalogs) * FOLDER_OVERHEAD_BYTES)
-
-
-def _why_not_gds(settings: Settings, path: str, device: Device) -> str | None:
-    if settings.io == "posix":
-        return "io is posix"
-    refusal = gds.probe(path, device.index if device.is_gpu else None)
-    if refusal and settings.io == "gds":
-        raise ConfigError(
-            f"Strata's io is gds, but GPUDirect Storage does not work in {path}: {refusal}. "
-            "Run `strata doctor` on it, or set io to auto."
-        )
-    return refusal
-
-
-def _gpu_window(device: Device, size: int) -> Buffer:
-    window = device.buffer(size)
-    try:
-        gds.register(window.data)
-    except gds.GdsRefused as error:
-        logger.warning("Strata: GDS goes through cuFile's own buffers: %s", error)
-    return window
 
 
 def _describe(root: Path, gds_refusal: str | None) -> str:

@@ -31,24 +31,32 @@ class Tally:
         if first:
             logger.warning("Strata: %s (%s; repeats are only counted)", message, cause)
 
-    @contextlib.contextmanager
-    def moving(self, route: str, size: int) -> Iterator[None]:
-        """Counts the bytes, and the time in which any thread was moving some on the route."""
+    def start(self, route: str) -> None:
+        """A route's seconds are those in which anything is between a `start` and its `stop`."""
         with self._lock:
             if not self._active[route]:
                 self._since[route] = time.perf_counter()
             self._active[route] += 1
-        moved = 0
+
+    def moved(self, route: str, size: int, stops: int = 0) -> None:
+        with self._lock:
+            now = time.perf_counter()
+            self._counts["bytes", route] += size
+            self._counts["seconds", route] += now - self._since[route]
+            self._since[route] = now
+            self._active[route] -= stops
+
+    def stop(self, route: str, size: int = 0) -> None:
+        self.moved(route, size, stops=1)
+
+    @contextlib.contextmanager
+    def moving(self, route: str, size: int) -> Iterator[None]:
+        self.start(route)
         try:
             yield
-            moved = size
+            self.moved(route, size)
         finally:
-            with self._lock:
-                now = time.perf_counter()
-                self._counts["bytes", route] += moved
-                self._counts["seconds", route] += now - self._since[route]
-                self._since[route] = now
-                self._active[route] -= 1
+            self.stop(route)
 
     def take(self) -> Counts:
         with self._lock:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from strata_vllm.device import Event
-from strata_vllm.protocol import Job
+from strata_vllm.protocol import Job, Load
 
 
 class Cancelled(Exception):
@@ -16,8 +16,10 @@ class Cancelled(Exception):
 class Transfer:
     """Counts down the pages that each layer still lacks."""
 
-    def __init__(self, job: Job, pages_by_layer: list[int]) -> None:
-        self.job = job
+    def __init__(self, job: Job, pages_by_layer: list[int], after: Event | None = None) -> None:
+        """`after` is the step that computes the blocks, for a job that takes them from the GPU."""
+        self.job, self.after = job, after
+        self.for_step = isinstance(job, Load) and job.layerwise
         self.started_at = time.monotonic()
         self.failed = False
         self.bad: set[str] = set()
@@ -32,29 +34,38 @@ class Transfer:
         with self._changed:
             return not self._copying and (self.failed or not any(self._missing))
 
+    def begin_copy(self) -> bool:
+        """Precedes every access to the job's memory, and refuses once the job has failed.
+
+        Never wait for a disk before `end_copy`: a hung one would keep the memory for ever.
+        """
+        with self._changed:
+            self._copying += not self.failed
+            return not self.failed
+
+    def end_copy(self) -> None:
+        with self._changed:
+            self._copying -= 1
+            if self.failed:
+                self._changed.notify_all()
+
     @contextlib.contextmanager
     def copying(self) -> Iterator[None]:
-        """Surrounds every access to the job's memory. Never hold it while waiting for a disk."""
-        with self._changed:
-            if self.failed:
-                raise Cancelled
-            self._copying += 1
+        if not self.begin_copy():
+            raise Cancelled
         try:
             yield
         finally:
-            with self._changed:
-                self._copying -= 1
-                if self.failed:
-                    self._changed.notify_all()
+            self.end_copy()
 
     def arrived(self, layers: slice, pages: int, event: Event | None = None) -> None:
         """That many pages of each layer are in place, or will be at `event`."""
         with self._changed:
-            for layer in range(*layers.indices(len(self._missing))):
+            for layer in range(layers.start, layers.stop):
                 self._missing[layer] -= pages
                 if event:
                     self._events[layer] = event
-                if not self._missing[layer]:
+                if self.for_step and not self._missing[layer]:
                     self._changed.notify_all()
 
     def fail(self, bad: str | None = None) -> None:

@@ -1,14 +1,16 @@
 """Carries out plans: starts each job, fences the model's layers and collects what has ended."""
 
+import itertools
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from strata_vllm.config import Settings
 from strata_vllm.device import Device, Event
-from strata_vllm.device.pages import PageMap, page_table, round_up
+from strata_vllm.device.pages import PageMap, round_up
 from strata_vllm.protocol import (
     Copy,
     Done,
@@ -27,8 +29,9 @@ from strata_vllm.protocol import (
 )
 from strata_vllm.storage.dram import PinnedMemory
 from strata_vllm.storage.extent import MAX_BLOCKS, size_bound
+from strata_vllm.worker.copier import Copier, dram_pieces
 from strata_vllm.worker.disk import Disk, Shelf
-from strata_vllm.worker.link import Copier
+from strata_vllm.worker.pieces import Piece
 from strata_vllm.worker.tally import Tally
 from strata_vllm.worker.transfer import Transfer
 
@@ -77,30 +80,24 @@ class Worker:
         self._weights, self._slots = weights, slots
         self.tally = Tally()
         self._pool = PinnedMemory(device, slots, slot_bytes(gpu), shared_dram_fd)
-        dram = {group: self._pool.page_map(pages.page_bytes) for group, pages in gpu.items()}
-        # Three, so that a step never waits behind a background load, nor a load behind a save.
-        self._layerwise, self._background, self._saver = (
-            Copier(device, gpu, dram, self.tally, to_gpu) for to_gpu in (True, True, False)
-        )
-        has_disk = settings.disk_path and settings.disk_size != 0
-        self.disk = Disk(settings, shelf, device, gpu, dram, self.tally) if has_disk else None
+        self._dram = {group: self._pool.page_map(pages.page_bytes) for group, pages in gpu.items()}
+        self._loader = Copier(device, self.tally, to_gpu=True)
+        self._saver = Copier(device, self.tally, to_gpu=False)
+        self.disk = None
+        if settings.disk_path and settings.disk_size != 0:
+            self.disk = Disk(settings, shelf, device, gpu, self._dram, self._loader, self.tally)
         self._layers = max(len(pages.page_bytes) for pages in gpu.values())
         self._open: dict[int, Transfer] = {}
         self._fenced: list[Transfer] = []
-        self._saves: list[Save | Write] = []
+        self._unfenced_layers: set[int] = set()
+        # The model's events before and after each wait for layers.
+        self._stalls: deque[tuple[Event, Event]] = deque()
+        self._saves: list[Job] = []
         self._report = Report()
         self._forward: tuple[int, Event] | None = None
         self._timings: deque[tuple[int, Event, Event]] = deque()
         self._idle_switch_interval = sys.getswitchinterval()
         self._greeted = self._asleep = self._must_check_model = False
-
-    def warm_up(self) -> None:
-        """Compiles the kernels, which vLLM's own warm-up never reaches."""
-        stream, memory = self._device.stream(), self._device.buffer(32)
-        for target in (memory.address + 16, 0):
-            stream.checksum(page_table(memory.address, target, 16))
-        stream.copy(page_table(memory.address, memory.address + 16, 16))
-        stream.record().synchronize()
 
     def hello(self) -> Hello:
         disk, groups = self.disk, {}
@@ -122,11 +119,13 @@ class Worker:
         self._hear_weights()
         if self.disk:
             self.disk.do_chores(plan)
+        others = []
         for job in plan.jobs:
             if isinstance(job, Save) or (isinstance(job, Write) and job.from_gpu):
                 self._saves.append(job)
             else:
-                self._start(job, None)
+                others.append(job)
+        self._start(others, None)
         for job_id in plan.cancels:
             if transfer := self._open.get(job_id):
                 transfer.fail()
@@ -139,24 +138,20 @@ class Worker:
 
     def fence(self, layer: int) -> None:
         """Holds the model until this step's loads have brought the layer, or have failed."""
-        began = time.perf_counter()
-        for transfer in self._fenced:
-            while not transfer.wait_for_layer(layer, _HEALTH_CHECK_S):
-                self._check_deadlines()
-            if event := transfer.event(layer):
-                self._device.wait(event)
-        self.tally.add("stall_seconds", "", time.perf_counter() - began)
+        self._fence(self._unfenced_layers & {layer})
 
     def fence_all(self) -> None:
-        for layer in range(self._layers if self._fenced else 0):
-            self.fence(layer)
+        self._fence(set(self._unfenced_layers))
 
     def end_forward(self, layers_were_fenced: bool = True) -> None:
         """After this, a layer-wise load has either proved right or failed."""
         self.fence_all()
-        for transfer in self._fenced if not layers_were_fenced else ():
-            transfer.fail()
-            self.fence(0)
+        for transfer in self._fenced:
+            if not layers_were_fenced:
+                transfer.fail()
+            # vLLM needs a failure in the load's own step, so its last copies must have ended.
+            while transfer.failed and not transfer.wait_for_layer(0, _HEALTH_CHECK_S):
+                pass
         self._fenced = []
         if self._forward:
             self._timings.append((*self._forward, self._device.mark(timing=True)))
@@ -165,10 +160,8 @@ class Worker:
     def start_saves(self) -> None:
         if self._saves:
             self._hear_weights()
-            computed = self._device.mark()
             saves, self._saves = self._saves, []
-            for job in saves:
-                self._start(job, computed)
+            self._start(saves, computed=self._device.mark())
 
     def collect(self) -> Received:
         received = Received()
@@ -188,6 +181,9 @@ class Worker:
         self._hear_weights()
         report, self._report = self._report, Report()
         report.files = self.disk.news() if self.disk else []
+        while self._stalls and self._stalls[0][1].query():
+            began, ended = self._stalls.popleft()
+            self.tally.add("stall_seconds", "", began.elapsed_time(ended) / 1e3)
         report.counts = self.tally.take()
         while self._timings and self._timings[0][2].query():
             tokens, began, ended = self._timings.popleft()
@@ -210,39 +206,68 @@ class Worker:
 
     def close(self) -> None:
         self.drain(0)
-        for copier in (self._layerwise, self._background, self._saver):
-            copier.close()
+        self._loader.close()
+        self._saver.close()
         if self.disk:
             self.disk.close()
         self._pool.close()
         sys.setswitchinterval(self._idle_switch_interval)
 
-    def _start(self, job: Job, computed: Event | None) -> None:
+    def _fence(self, layers: set[int]) -> None:
+        if not layers:
+            return
+        self._unfenced_layers -= layers
+        # Timed on the model's stream, since the host runs ahead of the GPU.
+        began = self._device.mark(timing=True)
+        for layer, transfer in itertools.product(sorted(layers), self._fenced):
+            while not transfer.wait_for_layer(layer, _HEALTH_CHECK_S):
+                self._check_deadlines()
+            if event := transfer.event(layer):
+                self._device.wait(event)
+        self._stalls.append((began, self._device.mark(timing=True)))
+
+    def _start(self, jobs: list[Job], computed: Event | None) -> None:
+        """Hands over all the loads at once, so that the first does not run ahead of the rest."""
+        loads: list[Iterator[Piece]] = []
+        reads: dict[Transfer, list[Read]] = {}
+        for job in jobs:
+            if not (transfer := self._open_transfer(job, computed)):
+                continue
+            match job:
+                case Load():
+                    reads[transfer] = job.reads
+                    loads += [self._pieces(transfer, copy, to_gpu=True) for copy in job.copies]
+                case Prefetch():
+                    reads[transfer] = [job.read]
+                case Save():
+                    self._saver.submit_runs([self._pieces(transfer, job.copy, to_gpu=False)])
+                case Write() if self.disk:
+                    self.disk.write(transfer, job)
+        if self.disk and reads:
+            self.disk.read(reads)
+        if loads:
+            self._loader.submit_runs(loads)
+
+    def _open_transfer(self, job: Job, computed: Event | None) -> Transfer | None:
+        """Returns the transfer if there is work to do on it."""
         # An identical rank fills the DRAM and the files that this one shares.
         idle = isinstance(job, Survey) or not (self._shelf.writes or isinstance(job, Load))
-        transfer = self._open[job.id] = Transfer(job, [] if idle else self._pages_by_layer(job))
-        if isinstance(job, Load) and job.layerwise:
+        missing = [] if idle else self._pages_by_layer(job)
+        transfer = self._open[job.id] = Transfer(job, missing, computed)
+        if transfer.for_step:
             self._fenced.append(transfer)
+            self._unfenced_layers = set(range(self._layers))
         if job.revisions and job.revisions[self._rank] != self._weights.revision:
             transfer.fail()
         if self._asleep and (isinstance(job, Load) or computed):
             transfer.fail()
         if idle or transfer.failed:
-            return
+            return None
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
-        match job:
-            case Load():
-                if self.disk and job.reads:
-                    self.disk.read(transfer, job.reads, to_gpu=True)
-                if job.copies:
-                    copier = self._layerwise if job.layerwise else self._background
-                    copier.submit(transfer, job.copies)
-            case Save():
-                self._saver.submit(transfer, [job.copy], computed)
-            case Prefetch() if self.disk:
-                self.disk.read(transfer, [job.read], to_gpu=False)
-            case Write() if self.disk:
-                self.disk.write(transfer, job, computed)
+        return transfer
+
+    def _pieces(self, transfer: Transfer, copy: Copy, to_gpu: bool) -> Iterator[Piece]:
+        return dram_pieces(transfer, copy, self._dram[copy.group], self._gpu[copy.group], to_gpu)
 
     def _pages_by_layer(self, job: Job) -> list[int]:
         """A write has just one thing to wait for: that its file is published."""

@@ -9,13 +9,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strata_vllm.kernels.pages import TILE_WORDS, copy_pages
+from strata_vllm.kernels.pages import TILE_BYTES, copy_pages
 
 from harness import has_gpu
-from strata_vllm.device import host
+from strata_vllm.device import host, open_device
 from strata_vllm.device.pages import POSITION_STEP, page_table
 
-TILE = TILE_WORDS * 8
+TILE = TILE_BYTES
 SIZES = st.sampled_from([16, 48, 4096, 9232, TILE - 16, TILE, TILE + 16, 2 * TILE + 80])
 
 
@@ -27,10 +27,14 @@ def plain_checksum(data):
     return total % 2**64
 
 
-def by_triton(pages, store=True):
-    table = torch.from_numpy(pages).to("cuda" if has_gpu() else "cpu")
-    sums = copy_pages(table, int(pages[2].max()), 3, store, checksum=True)
-    return sums.cpu().numpy().view(np.uint64).sum(axis=1)
+def by_triton(pages):
+    if has_gpu():
+        torch.cuda.synchronize()
+        with (device := open_device("cuda", 0)).current():
+            return device.stream().checksum(pages)
+    sums = torch.empty((pages.shape[1], -(-pages[2].max() // TILE)), dtype=torch.int64)
+    copy_pages[3,](torch.from_numpy(pages), sums, *sums.shape)
+    return sums.numpy().view(np.uint64).sum(axis=1)
 
 
 @pytest.mark.parametrize("copy", [by_triton, host.copy_pages])
@@ -55,7 +59,7 @@ def test_copies_exactly_its_pages_and_sums_them(copy, sizes, seed):
 def test_sums_without_copying():
     data = torch.arange(5000, device="cuda" if has_gpu() else "cpu")
     expected = [plain_checksum(data.cpu().numpy().tobytes())]
-    assert by_triton(page_table(data.data_ptr(), 0, 40000), store=False).tolist() == expected
+    assert by_triton(page_table(data.data_ptr(), 0, 40000)).tolist() == expected
     on_host = data.cpu()
     assert host.copy_pages(page_table(on_host.data_ptr(), 0, 40000)).tolist() == expected
 
@@ -85,32 +89,28 @@ def test_swapped_words_show(first, distance):
 
 
 COMPILE = """
-import triton
+import re, subprocess, triton
 from triton.backends.compiler import GPUTarget
-from strata_vllm.kernels import pages
+from strata_vllm.kernels.pages import NUM_WARPS, compile_copy_pages
 for arch in (80, 90, 100):
-    for checksum in (False, True):
-        constants = dict(TILE=pages.TILE_WORDS, STEP=pages.POSITION_STEP)
-        constants |= dict(STORE=True, CHECKSUM=checksum)
-        types = dict(table="*i64", sums="*i64", pages="i32", tiles_per_page="i32")
-        source = triton.compiler.ASTSource(
-            pages.copy_pages_kernel, types | dict.fromkeys(constants, "constexpr"), constants
-        )
-        built = triton.compile(source, GPUTarget("cuda", arch, 32), {"num_warps": pages.NUM_WARPS})
-        lines = built.asm["ptx"].splitlines()
-        wide = [
-            sum(op in line and (".v2.b64" in line or ".v4.b32" in line) for line in lines)
-            for op in ("ld.global", "st.global")
-        ]
-        print(arch, len(built.asm["cubin"]) > 0, *wide)
+    built = compile_copy_pages(GPUTarget("cuda", arch, 32))
+    lines = built.asm["ptx"].splitlines()
+    wide = [
+        sum(op in line and (".v2.b64" in line or ".v4.b32" in line) for line in lines)
+        for op in ("ld.global", "st.global")
+    ]
+    open("kernel.cubin", "wb").write(built.asm["cubin"])
+    dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "kernel.cubin"]
+    registers = int(re.search(r"REG:(\\d+) STACK:0", subprocess.check_output(dump, text=True))[1])
+    print(arch, *wide, 32 * NUM_WARPS * registers <= 65536 // 8)
 """
 
 
-def test_builds_for_real_gpus_with_16_byte_loads_and_stores(tmp_path):
+def test_builds_for_real_gpus_with_16_byte_accesses_and_an_eighth_of_an_sm_s_registers(tmp_path):
     # In a process of its own, since this one may have Triton's interpreter on.
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     built = subprocess.run(
         [sys.executable, "-c", COMPILE], env=env, cwd=tmp_path, capture_output=True, text=True
     )
-    expected = [f"{arch} True 4 4" for arch in (80, 90, 100) for _ in range(2)]
+    expected = [f"{arch} 4 4 True" for arch in (80, 90, 100)]
     assert built.stdout.splitlines() == expected, built.stderr

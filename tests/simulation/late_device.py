@@ -39,16 +39,13 @@ class LateStream:
     def dawdle(self):
         self.runtime.sleep(self.runtime.rng.choice((0, 0, 0.001, 0.02)))
 
-    def wait(self, event):
-        event.synchronize()
-
-    def copy(self, pages):
+    def copy(self, pages, to_gpu, for_step=False):
         self.enqueue(lambda: host.copy_pages(pages))
 
     def record(self):
         return LateEvent(self)
 
-    def checksum(self, pages, over_link=True):
+    def checksum(self, pages):
         self.record().synchronize()
         return host.copy_pages(pages)
 
@@ -56,6 +53,8 @@ class LateStream:
 class LateDevice(CpuDevice):
     def __init__(self, runtime):
         self.compute = LateStream(runtime)
+        # A GPU's pages from disk cross the link and are summed in place, and a CPU's do not.
+        self.is_gpu = runtime.rng.random() < 0.7
 
     def stream(self):
         return LateStream(self.compute.runtime)

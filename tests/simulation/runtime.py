@@ -7,8 +7,21 @@ from types import SimpleNamespace
 from greenlet import getcurrent, greenlet
 
 from strata_vllm.storage import folder
-from strata_vllm.worker import catalog, drive, link, tally, transfer, worker
-from strata_vllm.worker import disk as disk_tier
+from strata_vllm.worker import (
+    catalog,
+    copier,
+    disk,
+    drive,
+    reads,
+    scatter,
+    tally,
+    threads,
+    transfer,
+    worker,
+    writes,
+)
+
+_THREADED = catalog, copier, drive, folder, reads, scatter, tally, threads, transfer, writes
 
 
 class Runtime:
@@ -59,12 +72,10 @@ class Runtime:
                 start=lambda: self.spawn(target, *args)
             ),
         )
-        for module in (catalog, disk_tier, drive, folder, tally, transfer, worker):
-            patch.setattr(module, "time", time)
-            if hasattr(module, "threading"):
-                patch.setattr(module, "threading", threading)
-        patch.setattr(drive, "_spare_the_model", lambda: None)  # these threads are the test's own
-        patch.setattr(link, "ThreadPoolExecutor", lambda *_: Executor(self))
+        for module in (*_THREADED, disk, worker):
+            patch.setattr(module, "time", time, raising=False)
+            patch.setattr(module, "threading", threading, raising=False)
+        patch.setattr(threads, "_run_as_batch", lambda: None)  # these threads are the test's own
 
 
 class Condition(contextlib.nullcontext):
@@ -72,13 +83,16 @@ class Condition(contextlib.nullcontext):
         super().__init__()
         self._runtime, self._waiters = runtime, deque()
 
+    def wait(self, timeout=float("inf")):
+        self._waiters.append(me := getcurrent())
+        self._runtime.sleep(timeout)
+        if me in self._waiters:
+            self._waiters.remove(me)
+
     def wait_for(self, predicate, timeout=None):
         deadline = self._runtime.now + (float("inf") if timeout is None else timeout)
         while not predicate() and self._runtime.now < deadline:
-            self._waiters.append(me := getcurrent())
-            self._runtime.sleep(deadline - self._runtime.now)
-            if me in self._waiters:
-                self._waiters.remove(me)
+            Condition.wait(self, deadline - self._runtime.now)
         return bool(predicate())
 
     def notify(self):
@@ -102,19 +116,3 @@ class Flag(Condition):
 
     def wait(self, timeout):
         return self.wait_for(lambda: self.raised, timeout)
-
-
-class Executor(Condition):
-    def __init__(self, runtime):
-        super().__init__(runtime)
-        self._calls = deque()
-        runtime.spawn(self._work)
-
-    def submit(self, *call):
-        self._calls.append(call)
-        self.notify()
-
-    def _work(self):
-        while self.wait_for(lambda: self._calls):
-            function, *args = self._calls.popleft()
-            function(*args)

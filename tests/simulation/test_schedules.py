@@ -20,7 +20,7 @@ from harness.models import prompt
 from strata_vllm.adapter.scheduler import VllmPool
 from strata_vllm.scheduler.saves import Saves
 from strata_vllm.scheduler.tiers import Tiers
-from strata_vllm.worker import lanes
+from strata_vllm.worker.scatter import Scatter
 from strata_vllm.worker.transfer import Transfer
 from strata_vllm.worker.worker import Worker
 from tests.simulation.engine import Setup
@@ -54,7 +54,7 @@ def test_no_schedule_gives_a_wrong_page_a_hang_or_a_leak(llama):
 
 def saves_do_not_wait_for_the_step(patch):
     start = Worker._start
-    patch.setattr(Worker, "_start", lambda self, job, computed: start(self, job, None))
+    patch.setattr(Worker, "_start", lambda self, jobs, computed: start(self, jobs, None))
 
 
 def layers_do_not_wait_for_their_copy(patch):
@@ -62,13 +62,8 @@ def layers_do_not_wait_for_their_copy(patch):
 
 
 def checksums_are_not_compared(patch):
-    scatter = lanes.Reader.scatter
-
-    def trusting(*args):
-        with contextlib.suppress(lanes.Damaged):
-            scatter(*args)
-
-    patch.setattr(lanes.Reader, "scatter", trusting)
+    verify = Scatter._verify
+    patch.setattr(Scatter, "_verify", lambda self, piece, _: verify(self, piece, piece.checksums))
 
 
 def saves_do_not_pin_their_blocks(patch):
@@ -81,7 +76,8 @@ def saves_outlive_a_failed_load(patch):
 
 
 def a_cancelled_read_still_scatters(patch):
-    patch.setattr(Transfer, "copying", contextlib.nullcontext)
+    patch.setattr(Transfer, "begin_copy", lambda self: True)
+    patch.setattr(Transfer, "end_copy", lambda self: None)
 
 
 def a_failed_save_keeps_its_slots(patch):

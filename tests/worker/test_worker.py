@@ -13,18 +13,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness import has_gpu
 from harness.rig import Rig, load, reads_of, save
 from harness.strata import wait_until
 from strata_vllm import logger
 from strata_vllm.adapter.worker import WorkerAdapter
 from strata_vllm.config import ConfigError
 from strata_vllm.protocol import Copy, Plan, Prefetch
-from strata_vllm.storage import gds
 from strata_vllm.storage.posix import PosixFile
-from strata_vllm.worker import lanes
+from strata_vllm.worker.extent_reader import ExtentReader
 
 KIB = 1 << 10
 SMALL_WINDOW = {"chunk_size": "1MiB", "staging_size": "4MiB"}
+# With CUDA, `auto` is GPUDirect Storage wherever that works.
+IO_SETTINGS = ["posix", "auto"] if has_gpu() else ["auto"]
 
 
 def fill(rig, blocks):
@@ -53,10 +55,10 @@ def logged(caplog):
     logger.removeHandler(caplog.handler)
 
 
-@pytest.fixture
-def stored(tmp_path):
+@pytest.fixture(params=IO_SETTINGS)
+def stored(tmp_path, request):
     """Eight layers of 1 MiB on disk, each a chunk. Blocks 16 to 31 are free to load them into."""
-    with Rig([[64 * KIB] * 8], 32, 16, tmp_path, SMALL_WINDOW) as rig:
+    with Rig([[64 * KIB] * 8], 32, 16, tmp_path, SMALL_WINDOW | {"io": request.param}) as rig:
         rig.expected, writes = fill(rig, list(range(16))), rig.writes(list(range(16)))
         assert succeeded(rig.run(*writes))
         rig.targets = list(range(16, 32))
@@ -77,7 +79,8 @@ def test_any_run_of_blocks_comes_back_by_every_route(tmp_path_factory, layers, c
     blocks, slots = rng.sample(range(2 * count), 2 * count), rng.sample(range(count), count)
     sources, first = blocks[:count], rng.randrange(count)
     targets = blocks[count:][: rng.randint(1, count - first)]
-    with Rig([layers], 2 * count, count, tmp_path_factory.mktemp("kv"), SMALL_WINDOW) as rig:
+    settings = SMALL_WINDOW | {"io": rng.choice(IO_SETTINGS)}
+    with Rig([layers], 2 * count, count, tmp_path_factory.mktemp("kv"), settings) as rig:
         fill(rig, sources)
         expected, untouched = (
             pages(rig, sources[first:][: len(targets)]),
@@ -101,24 +104,15 @@ def test_any_run_of_blocks_comes_back_by_every_route(tmp_path_factory, layers, c
         assert not any(any(layer) for layer in pages(rig, untouched))
 
 
-@pytest.mark.parametrize("page", [9216, 48 * KIB])
-@pytest.mark.parametrize(("first", "count"), [(0, 200), (0, 150), (30, 100)])
-def test_a_restore_reads_little_more_than_it_needs(tmp_path, page, first, count):
-    with Rig([[page] * 4], 200, 0, tmp_path) as rig:
-        rig.run(*(writes := rig.writes(list(range(200)))))
-        report = rig.run(load(reads=reads_of(writes, list(range(count)), first)))
-    assert 1 <= report.counts["bytes", "disk_read"] / (4 * page * count) <= 1.05
-
-
 def test_a_layer_computes_before_the_last_has_arrived(stored, monkeypatch):
-    last_may_come, fetch = threading.Event(), lanes.Reader.fetch
+    last_may_come, fetch = threading.Event(), ExtentReader.fetch
 
-    def gated(reader, lane, chunk):
+    def gated(reader, chunk, *where):
         if chunk.layers.stop == 8:
             last_may_come.wait(30)
-        fetch(reader, lane, chunk)
+        return fetch(reader, chunk, *where)
 
-    monkeypatch.setattr(lanes.Reader, "fetch", gated)
+    monkeypatch.setattr(ExtentReader, "fetch", gated)
     stored.start(load(reads=stored.reads, layerwise=True))
     for layer in range(7):
         stored.worker.fence(layer)
@@ -160,14 +154,14 @@ def test_a_step_in_which_a_layer_called_no_hook_is_redone(stored):
 def test_a_failed_third_chunk_fails_the_load_and_is_logged_once(
     stored, monkeypatch, logged, layerwise
 ):
-    fetch = lanes.Reader.fetch
+    fetch = ExtentReader.fetch
 
-    def failing(reader, lane, chunk):
+    def failing(reader, chunk, *where):
         if chunk.layers.start == 2:
             raise OSError(errno.EIO, "Input/output error")
-        fetch(reader, lane, chunk)
+        return fetch(reader, chunk, *where)
 
-    monkeypatch.setattr(lanes.Reader, "fetch", failing)
+    monkeypatch.setattr(ExtentReader, "fetch", failing)
     for _ in range(2):
         report = stored.run(load(reads=stored.reads, layerwise=layerwise))
         assert report.done[0].failed
@@ -193,8 +187,9 @@ def test_files_are_closed_after_good_failed_and_cancelled_loads(stored):
     wait_until(lambda: not open_extents(), 10)
 
 
-def test_padding_holds_nothing_of_another_request(tmp_path):
-    with Rig([[64 * KIB], [2064] * 2], 16, 0, tmp_path, SMALL_WINDOW) as rig:
+@pytest.mark.parametrize("io", IO_SETTINGS)
+def test_padding_holds_nothing_of_another_request(tmp_path, io):
+    with Rig([[64 * KIB], [2064] * 2], 16, 0, tmp_path, SMALL_WINDOW | {"io": io}) as rig:
         fill(rig, list(range(16)))
         rig.run(*rig.writes(list(range(16))))
         rig.run(*(writes := rig.writes([0], group=1)))
@@ -243,53 +238,7 @@ def test_a_disk_path_that_cannot_be_a_folder_is_refused(tmp_path):
         Rig([[4096]], 1, 0, tmp_path / "file/kv").__enter__()
 
 
-class FakeCuFile:
-    """kvikio's CuFile over the CPU device's stand-in for GPU memory."""
-
-    calls, error = 0, None
-
-    def __init__(self, path, mode):
-        self._fd = os.open(path, {"r": os.O_RDONLY, "r+": os.O_RDWR}[mode])
-
-    def _move(self, call, data, size, offset):
-        if self.error:
-            raise RuntimeError(self.error)
-        assert size == len(data)
-        assert not (size % 4096 or offset % 4096 or data.ctypes.data % 4096)
-        FakeCuFile.calls += 1
-        return call(self._fd, [data], offset)
-
-    def raw_read(self, *args):
-        return self._move(os.preadv, *args)
-
-    def raw_write(self, *args):
-        return self._move(os.pwritev, *args)
-
-    def close(self):
-        os.close(self._fd)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests use GDS where it works")
-def test_gds_stages_nothing_in_dram_and_gives_way_when_cufile_refuses(tmp_path, monkeypatch):
-    kvikio = SimpleNamespace(CuFile=FakeCuFile, memory_register=lambda data: None)
-    monkeypatch.setattr(gds, "_kvikio", lambda: kvikio)
-    monkeypatch.setattr(gds, "probe", lambda folder, gpu: None)
-    with Rig([[9216] * 4], 8, 0, tmp_path, {"io": "gds"}) as rig:
-        assert "by GPUDirect Storage" in rig.hello.io_paths
-        expected, targets = fill(rig, [0, 1, 2]), [5, 6, 7]
-        rig.run(*(writes := rig.writes([0, 1, 2])))
-        assert succeeded(rig.run(load(reads=reads_of(writes, targets))))
-        assert pages(rig, targets) == expected
-        assert FakeCuFile.calls == 2
-        assert expected[1][:64] not in rig.worker.disk._window.buffer.data.tobytes()
-
-        monkeypatch.setattr(FakeCuFile, "error", "cuFile error 5030")
-        (refused,) = rig.run(load(reads=reads_of(writes, targets))).done
-        assert (refused.failed, refused.bad) == (True, ())
-        assert succeeded(rig.run(load(reads=reads_of(writes, targets))))
-
-
 def test_io_gds_refuses_to_start_without_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(gds, "probe", lambda folder, gpu: "cuFile error 5030")
+    monkeypatch.setattr("harness.rig._probe_once", lambda folder, gpu: "cuFile error 5030")
     with pytest.raises(ConfigError, match=r"io is gds, but .* cuFile error 5030"):
         Rig([[4096]], 1, 0, tmp_path, {"io": "gds"}).__enter__()

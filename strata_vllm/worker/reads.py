@@ -1,0 +1,211 @@
+"""The pipeline's first stage: threads that keep a drive busy, and never wait for the GPU."""
+
+import heapq
+import itertools
+import threading
+import time
+from dataclasses import dataclass, field
+from functools import partial
+
+from strata_vllm.config import MIB
+from strata_vllm.device import Device
+from strata_vllm.protocol import Load
+from strata_vllm.worker.drive import DiskCall, Drive
+from strata_vllm.worker.extent_reader import ExtentReader, PlannedChunk
+from strata_vllm.worker.pieces import DiskPiece, Priority
+from strata_vllm.worker.scatter import STREAMS
+from strata_vllm.worker.staging import StagingBuffer
+from strata_vllm.worker.tally import Tally
+from strata_vllm.worker.threads import start_thread
+from strata_vllm.worker.transfer import Transfer
+
+# Reads in flight, unless the window is larger than the default. With chunks of 8 MiB, a step's
+# load finds at most 64 MiB ahead of it.
+_DEPTH = 8
+# A short load is cut finer than `chunk_size`, so that its first chunks are scattered while the
+# rest are read.
+_LEAST_CHUNKS = 16
+_SMALLEST_CHUNK_BYTES = MIB
+
+# Its place in the queue, a number that breaks ties, and a chunk to read or None to open the file.
+_Task = tuple[float, int, ExtentReader, PlannedChunk | None]
+
+
+@dataclass(eq=False, slots=True)
+class _Reading:
+    """What one transfer needs of this drive."""
+
+    transfer: Transfer
+    chunk_bytes: int
+    queued_bytes: int
+    tasks: list[_Task] = field(default_factory=list)
+    # The places in the queue of the tasks that threads are working on.
+    in_flight: list[float] = field(default_factory=list)
+    # By reader, its tasks that have not ended. A file is closed when it has none.
+    unfinished: dict[ExtentReader, int] = field(default_factory=dict)
+
+    def urgency(self, now: float) -> tuple[int, float]:
+        """A step's loads by layer; then admitted requests, and last prefetch, by response ratio."""
+        transfer = self.transfer
+        if transfer.for_step:
+            return 2, -self.tasks[0][0]
+        ratio = (now - transfer.started_at + 1e-3) / max(self.queued_bytes, 1)
+        return isinstance(transfer.job, Load), ratio
+
+
+class Reads:
+    def __init__(
+        self,
+        drive: Drive,
+        device: Device,
+        buffers: list[StagingBuffer],
+        chunk_bytes: int,
+        tally: Tally,
+    ) -> None:
+        self._drive, self._chunk_bytes, self._tally = drive, chunk_bytes, tally
+        self._free, self._gpu_batches = buffers, device.is_gpu
+        # Each batch finds a free stream, and waking the next stage costs less for each chunk.
+        self._batch_chunks = len(buffers) // STREAMS
+        self._batch: list[tuple[ExtentReader, DiskPiece]] = []
+        # Those with tasks that no thread has taken yet.
+        self._readings: dict[_Reading, None] = {}
+        self._numbers = itertools.count()
+        self._stop_timing = partial(tally.stop, "disk_read")
+        self._changed = threading.Condition()
+        self._waiting_threads, self._closed = 0, False
+        self.idle = threading.Event()
+        self.idle.set()
+        for _ in range(min(len(buffers), max(_DEPTH, len(buffers) // 4))):
+            start_thread("read", device, partial(self._run, drive.new_call()))
+
+    def submit(self, work: dict[Transfer, list[ExtentReader]]) -> None:
+        with self._changed:
+            for transfer, readers in work.items():
+                size = sum(reader.size for reader in readers)
+                fine = max(size // _LEAST_CHUNKS, _SMALLEST_CHUNK_BYTES)
+                reading = _Reading(transfer, min(self._chunk_bytes, fine), size)
+                for number, reader in enumerate(readers):
+                    # A step opens its files between the reads of layer 0. Others go file by file.
+                    self._add(reading, reader, 0.5 if transfer.for_step else number, [None])
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _add(
+        self,
+        reading: _Reading,
+        reader: ExtentReader,
+        place: float,
+        chunks: list[PlannedChunk] | list[None],
+    ) -> None:
+        by_layer = reading.transfer.for_step
+        for planned in chunks:
+            place = planned[0].layers.start if planned and by_layer else place
+            heapq.heappush(reading.tasks, (place, next(self._numbers), reader, planned))
+        reading.unfinished[reader] = reading.unfinished.get(reader, 0) + len(chunks)
+        self._readings[reading] = None
+        self.idle.clear()
+
+    def _run(self, call: DiskCall) -> None:
+        while taken := self._take():
+            reading, (place, _, reader, planned), buffer = taken
+            chunks, piece = [], None
+            if not reading.transfer.failed:
+                self._tally.start("disk_read")
+                call.began = time.monotonic()
+                try:
+                    if planned and buffer:
+                        piece = self._read(reading.transfer, reader, planned, buffer)
+                    else:
+                        chunks = reader.open(reading.chunk_bytes)
+                except Exception as error:
+                    self._drive.fail_read(reading.transfer, reader.read.name, error)
+                call.began = None
+                if not piece:
+                    self._stop_timing()
+            with self._changed:
+                reading.in_flight.remove(place)
+                if chunks:
+                    self._add(reading, reader, place, chunks)
+                elif piece:
+                    self._stage(reading, reader, piece)
+                elif buffer:
+                    self._free.append(buffer)
+                left = reading.unfinished[reader] = reading.unfinished[reader] - 1
+            if not left:
+                reader.close()
+
+    def _take(self) -> tuple[_Reading, _Task, StagingBuffer | None] | None:
+        with self._changed:
+            while not (self._readings and self._free) and not self._closed:
+                self._deliver()
+                self._waiting_threads += 1
+                self._changed.wait()
+                self._waiting_threads -= 1
+            if self._closed:
+                return None
+            if len(self._readings) == 1:
+                (reading,) = self._readings
+            else:
+                now = time.monotonic()
+                reading = max(self._readings, key=lambda reading: reading.urgency(now))
+            task = heapq.heappop(reading.tasks)
+            if not reading.tasks:
+                del self._readings[reading]
+                if not self._readings:
+                    self.idle.set()
+            reading.in_flight.append(task[0])
+            buffer = self._free.pop() if task[-1] else None
+            # Threads wake one another, so that the first read starts without a crowd.
+            self._wake_another()
+            return reading, task, buffer
+
+    def _read(
+        self, transfer: Transfer, reader: ExtentReader, planned: PlannedChunk, buffer: StagingBuffer
+    ) -> DiskPiece:
+        chunk, checksums, pages = planned
+        size = reader.fetch(chunk, pages, buffer)
+        self._drive.read_errors = 0
+        # The clock runs on until the piece has arrived, so a GPU that is slow to take it counts.
+        self._tally.moved("disk_read", size)
+        order = (Priority.STEP, chunk.layers.start) if transfer.for_step else (Priority.STAGED, 0)
+        return DiskPiece(
+            transfer,
+            chunk.layers,
+            pages,
+            size,
+            order,
+            checksums,
+            reader.read.name,
+            self._drive.root,
+            buffer,
+            self._release,
+            self._stop_timing,
+        )
+
+    def _stage(self, reading: _Reading, reader: ExtentReader, piece: DiskPiece) -> None:
+        reading.queued_bytes -= piece.size
+        self._batch.append((reader, piece))
+        # Nobody waits for a chunk until the rest of its layer, or of its load, is nearly there.
+        for_step = piece.transfer.for_step
+        has_more = piece.layers.start in reading.in_flight if for_step else reading.tasks
+        piece.may_wait = bool(has_more) and self._gpu_batches and reader.route.on_gpu
+        if not piece.may_wait or len(self._batch) >= self._batch_chunks:
+            self._deliver()
+
+    def _deliver(self) -> None:
+        batch, self._batch = self._batch, []
+        for deliver, entries in itertools.groupby(batch, lambda entry: entry[0].deliver):
+            deliver([piece for _, piece in entries])
+
+    def _release(self, buffer: StagingBuffer) -> None:
+        with self._changed:
+            self._free.append(buffer)
+            self._wake_another()
+
+    def _wake_another(self) -> None:
+        if self._waiting_threads and self._readings and self._free:
+            self._changed.notify()

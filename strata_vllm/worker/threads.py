@@ -1,0 +1,26 @@
+"""Starts the threads that move pages."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+
+from strata_vllm.device import Device
+
+
+def start_thread(name: str, device: Device, work: Callable[[], None], gentle: bool = True) -> None:
+    """`work` runs with the device current. A `gentle` thread takes no other's core as it wakes."""
+
+    def run() -> None:
+        if gentle:
+            _run_as_batch()
+        with device.current():
+            work()
+
+    threading.Thread(target=run, name=f"strata-{name}", daemon=True).start()
+
+
+def _run_as_batch() -> None:
+    """Reads end in bunches, and their threads would push the model's off its core."""
+    with contextlib.suppress(OSError):  # some sandboxes refuse
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
