@@ -36,7 +36,10 @@ def settle(server: Server) -> None:
 
 
 class FaultyServer(Server):
-    """Strata on `folder`, whose disk does as `fault` says: slow SECONDS, hung, failing or full."""
+    """Strata on `folder`, whose disk does as `fault` says: slow SECONDS, hung, failing or full.
+
+    With the fault "long steps" the disk is healthy, and each step takes long on any device.
+    """
 
     def __init__(
         self, model: Path, folder: Path, args: Sequence[object] = (), **settings: Any

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from strata_vllm.connector import StrataConnector
+from strata_vllm import connector
+from strata_vllm.protocol import Plan
 from strata_vllm.storage.posix import PosixFile
-
-__all__ = ["StrataConnector"]
 
 _CONTROL = Path(os.environ["STRATA_FAULT_FILE"])
 _move = PosixFile._move
@@ -19,7 +18,7 @@ _move = PosixFile._move
 def _faulty_move(file: PosixFile, call: Callable[..., int], data: Any, offset: int) -> None:
     while (fault := _CONTROL.read_text()) == "hung":
         time.sleep(0.01)
-    if fault.startswith("slow"):
+    if fault.startswith("slow "):
         time.sleep(float(fault.split()[1]))
     if fault == "failing" or (fault == "full" and call is os.pwritev):
         code = errno.EIO if fault == "failing" else errno.ENOSPC
@@ -28,3 +27,10 @@ def _faulty_move(file: PosixFile, call: Callable[..., int], data: Any, offset: i
 
 
 PosixFile._move = _faulty_move
+
+
+class StrataConnector(connector.StrataConnector):
+    def handle_preemptions(self, kv_connector_metadata: Plan) -> None:
+        if _CONTROL.read_text() == "long steps":
+            time.sleep(0.2)
+        super().handle_preemptions(kv_connector_metadata)

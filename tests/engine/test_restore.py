@@ -160,6 +160,7 @@ async def test_requests_share_the_disk_and_never_wait_for_it(llama, plain, folde
         # A restore starts and ends within another request's prefill, which fills every step.
         server.reset_gpu_cache()
         looked_up, read = count(server, "lookup_tokens"), count(server, "bytes", route="disk_read")
+        server.fault("long steps")  # or a GPU would end the prefill before the restore is sent
         prefill = asyncio.ensure_future(together(server, [prompt(3500, 4)], 1))
         await asyncio.to_thread(wait_until, lambda: count(server, "lookup_tokens") > looked_up)
         restore = asyncio.ensure_future(together(server, [PROMPTS["fork"]]))
@@ -167,6 +168,7 @@ async def test_requests_share_the_disk_and_never_wait_for_it(llama, plain, folde
             wait_until, lambda: count(server, "bytes", route="disk_read") > read + 1e6
         )
         assert not prefill.done()
+        server.fault("")
         await prefill
         assert agree((await restore)[0], plain["fork"])
 
