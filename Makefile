@@ -3,12 +3,16 @@ PYTHON ?= python3
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 READY := .venv/.installed
+STAND_IN := $(BIN)/python -m tests.stand_in
+# Beside the tests of CUDA alone, those that run on whichever device there is.
+CUDA_TESTS := tests/cuda tests/device tests/worker/test_worker.py \
+	tests/adapter/test_live_weights.py tests/storage/test_posix.py
 
 # With no cached bytecode, every server start would compile vLLM and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo lint test test-all bench gpu soak
+.PHONY: demo lint test test-quick test-cuda test-all bench gpu soak
 
 demo: $(READY)
 	@$(BIN)/python -m benchmarks.demo
@@ -18,22 +22,38 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-test: lint
+test: lint test-cuda
 	$(BIN)/pytest -m "not slow" --durations=10
 
-test-all: lint
+# All that starts no server and needs no CUDA.
+test-quick: lint
+	$(BIN)/pytest -m "not slow" $(addprefix --ignore=tests/,engine cpu_engine benchmarks deploy) \
+		--ignore=tests/cli/test_warm.py -k "not readme"
+
+# On the GPU if there is one. Tests that need the stand-in's controls run on it in any case.
+test-cuda: $(READY)
+ifeq ($(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU),0)
+	$(STAND_IN) $(BIN)/pytest $(CUDA_TESTS)
+else
+	$(BIN)/pytest $(CUDA_TESTS)
+	$(STAND_IN) $(BIN)/pytest -m stand_in tests/cuda
+endif
+
+test-all: lint test-cuda
 	$(BIN)/pytest
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.transfers
 	$(BIN)/python -m benchmarks.hooks
 
-# The tests of the device, the worker and a real server, on a GPU, and then the benchmarks.
+# On a GPU host: the CUDA tests, more of a real server's, and then the benchmarks.
 gpu: $(READY)
 	nvidia-smi -L
-	$(BIN)/pytest tests/device tests/worker tests/engine/test_restore.py
-	$(BIN)/pytest -m cuda tests/engine
+	$(MAKE) test-cuda
+	$(BIN)/pytest tests/engine/test_restore.py
+	$(BIN)/pytest -m gpu tests/engine
 	$(MAKE) bench
+	$(BIN)/python -m benchmarks.pipeline
 
 soak: $(READY)
 	$(BIN)/python -m benchmarks.soak

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from harness import has_gpu, models
+from harness import has_gpu, models, on_stand_in
 
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 if not has_gpu():
@@ -21,9 +21,29 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(config, items):
+    """Leaves out what another part of `make test` runs, since it needs another driver."""
+    unmet = {"cuda": not has_gpu(), "stand_in": not on_stand_in()}
+    elsewhere = [item for item in items if any(unmet.get(m.name) for m in item.iter_markers())]
+    config.hook.pytest_deselected(items=elsewhere)
+    items[:] = [item for item in items if item not in elsewhere]
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not has_gpu():
-        pytest.skip("needs a GPU")
+    if item.get_closest_marker("gpu") and (on_stand_in() or not has_gpu()):
+        pytest.skip("needs a real GPU")
+
+
+if on_stand_in():
+    from tests.stand_in import controls, kernels, tensors
+
+    kernels.install()
+
+    @pytest.fixture(autouse=True)
+    def stand_in_gpu():
+        with tensors.TorchOnCpu():
+            yield
+        assert not controls.take_fault()
 
 
 @pytest.fixture(scope="session")

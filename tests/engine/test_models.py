@@ -109,7 +109,7 @@ def test_fp8_pages_of_16_tokens_that_are_no_multiple_of_a_sector(tmp_path):
     assert {size for file in row.files().values() for size in file.page_bytes} == {16 * 2 * 80}
 
 
-@pytest.mark.cuda
+@pytest.mark.gpu
 def test_latents_with_indexer_caches(tmp_path):
     row = Row(models.deepseek_sparse(tmp_path / "model"), tmp_path / "disk")
     # Longer than the 2,048 tokens that the indexer picks, so that its cache decides the answer.
