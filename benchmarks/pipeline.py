@@ -6,6 +6,7 @@ the figures are emulated: `python -m tests.stand_in python -m benchmarks.pipelin
 
 import argparse
 import contextlib
+import functools
 import os
 import statistics
 import tempfile
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks import report
+from benchmarks import report, transfers
 from harness import has_gpu, on_stand_in
 from harness.rig import Rig, load, reads_of
 from strata_vllm.config import GIB, MIB
@@ -99,7 +100,7 @@ def bare_read_cpu_s(folder: Path) -> float:
 
 def host_cpu(prefix: Prefix) -> Iterator[Row]:
     for name, layerwise in (("in the background", False), ("layer-wise", True)):
-        jobs, before = [prefix.load("disk", layerwise) for _ in range(2)], thread_cpu_s()
+        jobs, before = [prefix.load("disk", layerwise) for _ in range(4)], thread_cpu_s()
         began = time.thread_time()
         prefix.rig.start(*jobs)
         starting = time.thread_time() - began
@@ -144,6 +145,18 @@ def overtaking(prefix: Prefix) -> Iterator[Row]:
         yield {"case": tier, "delay_ms": 1e3 * delay, "delay_mib": mib}
 
 
+def few_chunks(options: argparse.Namespace) -> Iterator[Row]:
+    """The CPU engine's device, with real bytes, against the rate of a paced drive."""
+    for mib in (16, 32, 64, 128):
+        with transfers.stored(
+            [([256 << 10] * 8, None)], mib // 2, options.path, gpu=None
+        ) as prefix:
+            for rate in (2e9, 4e9):
+                with controls.paced(drive_bytes_per_s=rate):
+                    repeats, raw = 3 * options.repeats, functools.partial(float, rate)
+                    yield transfers.measure(prefix, "disk to GPU", repeats, raw=raw)
+
+
 PARTS = (host_cpu, busy_gpu, four_loads, overtaking)
 
 
@@ -184,6 +197,8 @@ def main() -> None:
     note = "Emulated on the stand-in driver." if on_stand_in() else "On the GPU."
     for part in filter(rows.get, PARTS):
         report.write(f"pipeline-{part.__name__}", rows[part], options.out, notes=[note])
+    if on_stand_in():
+        report.write("pipeline-few_chunks", list(few_chunks(options)), options.out, notes=[note])
 
 
 @contextlib.contextmanager

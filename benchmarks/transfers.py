@@ -145,11 +145,11 @@ class Prefix:
 
 
 @contextlib.contextmanager
-def stored(shape: Shape, blocks: int, parent: Path) -> Iterator[Prefix]:
+def stored(shape: Shape, blocks: int, parent: Path, gpu: int | None = 0) -> Iterator[Prefix]:
     counts = [needed or blocks for _, needed in shape]
     with (
         tempfile.TemporaryDirectory(dir=parent) as folder,
-        Rig([pages for pages, _ in shape], max(counts), sum(counts), Path(folder)) as rig,
+        Rig([pages for pages, _ in shape], max(counts), sum(counts), Path(folder), gpu=gpu) as rig,
     ):
         yield Prefix(rig, counts, Path(folder))
 

@@ -46,11 +46,13 @@ class Rig:
     slots: int = 0
     disk_path: Path | list[Path] | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
-    gpu: int = 0
+    # None for the CPU, even where there is a GPU.
+    gpu: int | None = 0
 
     def __enter__(self) -> Self:
-        kind = "cuda" if has_gpu() else "cpu"
-        self.device, where = open_device(kind, self.gpu), torch.device(kind, self.gpu)
+        on_gpu = has_gpu() and self.gpu is not None
+        where = torch.device("cuda", self.gpu) if on_gpu else torch.device("cpu")
+        self.device = open_device(where.type, where.index)
         self.kv = [
             [torch.zeros((self.blocks, page), dtype=torch.uint8, device=where) for page in pages]
             for pages in self.groups

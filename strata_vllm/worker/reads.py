@@ -27,7 +27,10 @@ _DEPTH = 8
 _LEAST_CHUNKS = 16
 _SMALLEST_CHUNK_BYTES = MIB
 
-# Its place in the queue, a number that breaks ties, and a chunk to read or None to open the file.
+# A task's place in the queue is its layer for a step's load, and its file's number for any other.
+# A step opens its files between the reads of layer 0.
+_STEP_OPEN = 0.5
+# The place, a number that breaks ties, and a chunk to read or None to open the file.
 _Task = tuple[float, int, ExtentReader, PlannedChunk | None]
 
 
@@ -71,26 +74,27 @@ class Reads:
         self._readings: dict[_Reading, None] = {}
         self._numbers = itertools.count()
         self._stop_timing = partial(tally.stop, "disk_read")
-        self._changed = threading.Condition()
-        self._waiting_threads, self._closed = 0, False
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._waiting_threads = self._step_opens = 0
+        self._closed = False
         self.idle = threading.Event()
         self.idle.set()
         for _ in range(min(len(buffers), max(_DEPTH, len(buffers) // 4))):
             start_thread("read", device, partial(self._run, drive.new_call()))
 
     def submit(self, work: dict[Transfer, list[ExtentReader]]) -> None:
-        with self._changed:
+        with self._lock:
             for transfer, readers in work.items():
                 size = sum(reader.size for reader in readers)
                 fine = max(size // _LEAST_CHUNKS, _SMALLEST_CHUNK_BYTES)
                 reading = _Reading(transfer, min(self._chunk_bytes, fine), size)
                 for number, reader in enumerate(readers):
-                    # A step opens its files between the reads of layer 0. Others go file by file.
-                    self._add(reading, reader, 0.5 if transfer.for_step else number, [None])
+                    self._add(reading, reader, _STEP_OPEN if transfer.for_step else number, [None])
             self._changed.notify()
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify_all()
 
@@ -126,8 +130,9 @@ class Reads:
                 call.began = None
                 if not piece:
                     self._stop_timing()
-            with self._changed:
+            with self._lock:
                 reading.in_flight.remove(place)
+                self._step_opens -= place == _STEP_OPEN
                 if chunks:
                     self._add(reading, reader, place, chunks)
                 elif piece:
@@ -139,20 +144,16 @@ class Reads:
                 reader.close()
 
     def _take(self) -> tuple[_Reading, _Task, StagingBuffer | None] | None:
-        with self._changed:
-            while not (self._readings and self._free) and not self._closed:
+        with self._lock:
+            while not (self._closed or (reading := self._next_reading())):
                 self._deliver()
                 self._waiting_threads += 1
                 self._changed.wait()
                 self._waiting_threads -= 1
-            if self._closed:
+            if self._closed or not reading:
                 return None
-            if len(self._readings) == 1:
-                (reading,) = self._readings
-            else:
-                now = time.monotonic()
-                reading = max(self._readings, key=lambda reading: reading.urgency(now))
             task = heapq.heappop(reading.tasks)
+            self._step_opens += task[0] == _STEP_OPEN
             if not reading.tasks:
                 del self._readings[reading]
                 if not self._readings:
@@ -162,6 +163,18 @@ class Reads:
             # Threads wake one another, so that the first read starts without a crowd.
             self._wake_another()
             return reading, task, buffer
+
+    def _next_reading(self) -> _Reading | None:
+        if not (self._readings and self._free):
+            return None
+        if len(self._readings) == 1:
+            (reading,) = self._readings
+        else:
+            now = time.monotonic()
+            reading = max(self._readings, key=lambda reading: reading.urgency(now))
+        # Whatever else started now would be ahead of layer 0 of the files that are being opened.
+        goes_first = reading.transfer.for_step and reading.tasks[0][0] <= _STEP_OPEN
+        return reading if goes_first or not self._step_opens else None
 
     def _read(
         self, transfer: Transfer, reader: ExtentReader, planned: PlannedChunk, buffer: StagingBuffer
@@ -202,7 +215,7 @@ class Reads:
             deliver([piece for _, piece in entries])
 
     def _release(self, buffer: StagingBuffer) -> None:
-        with self._changed:
+        with self._lock:
             self._free.append(buffer)
             self._wake_another()
 

@@ -92,7 +92,9 @@ class Route:
         """
         cut = chunks(self.pages.page_bytes, extent_blocks, first, first + len(blocks), limit)
         table = page_table(0, self.pages.addresses(blocks), self.pages.sizes)
-        plan, starts, firsts, at = [], [], [], 0
+        starts: list[int] = []
+        firsts: list[int] = []
+        plan, at = [], 0
         for chunk in cut:
             count, began = chunk.blocks.stop - chunk.blocks.start, at
             at += count * len(chunk.starts)

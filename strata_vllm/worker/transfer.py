@@ -26,12 +26,13 @@ class Transfer:
         self._missing = pages_by_layer
         self._events: dict[int, Event] = {}
         self._copying = 0
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
 
     @property
     def ended(self) -> bool:
         """Once true, no thread touches the job's blocks or slots again."""
-        with self._changed:
+        with self._lock:
             return not self._copying and (self.failed or not any(self._missing))
 
     def begin_copy(self) -> bool:
@@ -39,12 +40,12 @@ class Transfer:
 
         Never wait for a disk before `end_copy`: a hung one would keep the memory for ever.
         """
-        with self._changed:
+        with self._lock:
             self._copying += not self.failed
             return not self.failed
 
     def end_copy(self) -> None:
-        with self._changed:
+        with self._lock:
             self._copying -= 1
             if self.failed:
                 self._changed.notify_all()
@@ -60,7 +61,7 @@ class Transfer:
 
     def arrived(self, layers: slice, pages: int, event: Event | None = None) -> None:
         """That many pages of each layer are in place, or will be at `event`."""
-        with self._changed:
+        with self._lock:
             for layer in range(layers.start, layers.stop):
                 self._missing[layer] -= pages
                 if event:
@@ -70,7 +71,7 @@ class Transfer:
 
     def fail(self, bad: str | None = None) -> None:
         """`bad` names an extent whose file is to blame."""
-        with self._changed:
+        with self._lock:
             if bad:
                 self.bad.add(bad)
             self.failed = True
@@ -78,7 +79,7 @@ class Transfer:
 
     def wait_for_layer(self, layer: int, timeout_s: float) -> bool:
         """True once the layer is in place behind `event(layer)`, or the transfer has stopped."""
-        with self._changed:
+        with self._lock:
             return self._changed.wait_for(
                 lambda: not (self._copying if self.failed else self._missing[layer]), timeout_s
             )
