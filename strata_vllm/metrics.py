@@ -22,7 +22,8 @@ class Metric(NamedTuple):
 
 _TIERS = ("dram", "disk")
 _ROUTES = ("dram_read", "dram_write", "disk_read", "disk_write")
-_DROPS = """no_room gpu_pins disk_behind write_gate stranded failed_load new_weights reset sleep"""
+_DROPS = """no_room gpu_pins disk_behind write_gate stranded failed_load failed_step new_weights
+    reset sleep"""
 _ERRORS = """bad_checksum bad_header wrong_file wrong_size missing_file newer_format read_error
     write_error folder hung_disk failing_disk slow_load direct_io_refused gds_refused device
     no_layer_hook"""

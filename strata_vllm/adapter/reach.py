@@ -65,6 +65,18 @@ class EngineState:
         """The weights or the KV cache are unmapped."""
         return self._engine is not None and self._engine.model_executor.is_sleeping
 
+    def after_fault(self, then: Callable[[], None]) -> None:
+        """Calls `then` once vLLM has taken back the steps that a fault left in flight."""
+
+        def recover(_: None) -> None:
+            # Under a connector vLLM frees a block after its last step, and would wait for these.
+            self._scheduler.processed_step_seq = self._scheduler.sched_step_seq
+            self._scheduler._drain_deferred_frees()
+            then()
+
+        if hasattr(self._engine, "ft_sentinel"):  # an engine in its client's process has none
+            call_after(self._engine.ft_sentinel, "on_fault", recover)
+
 
 def call_after(owner: Any, method: str, then: Callable[[Any], Any]) -> None:
     """Passes each result of the method through `then`."""

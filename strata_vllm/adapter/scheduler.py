@@ -7,6 +7,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import get_max_offload_toke
 from vllm.v1.core.kv_cache_utils import is_mamba_group, resolve_kv_cache_block_sizes
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import RequestStatus
 
 from strata_vllm import logger
 from strata_vllm.adapter.events import Events
@@ -42,6 +43,19 @@ class VllmPool:
     def forget_all(self) -> None:
         self._pool.evict_blocks({b.block_id for b in self._pool.blocks if b.block_hash})
 
+    def forget_unscheduled(self, scheduled: Iterable[str]) -> None:
+        """Drops the hashes that this step gave to blocks which none of its requests holds.
+
+        vLLM hashes a block when it schedules it, and keeps the hash if priority scheduling then
+        preempts the request out of that same step.
+        """
+        unwritten = set(self._pool._unmaterialized_block_ids)
+        for request_id in scheduled if unwritten else ():
+            for manager in self._managers:
+                table = manager.req_to_blocks.get(request_id, ())
+                unwritten.difference_update(block.block_id for block in table)
+        self._pool.evict_blocks(unwritten)
+
 
 class SchedulerAdapter:
     planner: Planner
@@ -61,6 +75,8 @@ class SchedulerAdapter:
         self._hits: dict[str, int] = {}
         self._adapter_ids: dict[tuple[str, str], int] = {}
         self._steps = 0
+        self._preempts_scheduled = vllm_config.scheduler_config.policy == "priority"
+        self._survives_failed_steps = vllm_config.parallel_config.enable_fault_tolerance
         self._engine_state = EngineState()
         self._arrived_while_paused: dict[str, Sequence] = {}
         call_after(manager, "reset_prefix_cache", self._after_gpu_reset)
@@ -132,8 +148,14 @@ class SchedulerAdapter:
     def plan(self, output: Any) -> Plan:
         planner, scheduled = self.planner, output.num_scheduled_tokens
         for request_id in output.preempted_req_ids or ():
-            if request_id in self.requests and request_id not in scheduled:
-                planner.requeue(self.requests[request_id][1])
+            # One that was preempted between steps may be running or loading again already.
+            request, sequence = self.requests.get(request_id, (None, None))
+            if sequence and request.status == RequestStatus.PREEMPTED:
+                planner.requeue(sequence)
+        if output.preempted_req_ids and self._preempts_scheduled:
+            self._pool.forget_unscheduled(scheduled)
+        if self._survives_failed_steps:
+            self._doubt_step(bool(scheduled))
         self._steps += 1
         prefills = [sequence.id for sequence in planner.prefilling if sequence.id in scheduled]
         for request_id in prefills if self._steps % _DECODE_SWEEP_STEPS else scheduled:
@@ -174,6 +196,9 @@ class SchedulerAdapter:
         if sequence in self.planner.prefilling:
             # vLLM also counts what another connector is still loading.
             computed = min(computed, sequence.computed_tokens)
+        if sequence in self.planner.loads.parked:
+            # Its load is cancelled. On freeing it, vLLM would cache the state that it was to bring.
+            request.num_computed_tokens = 0
         for group in self._engine.groups:
             if group.offered_only and self.planner.is_running(sequence):
                 self._offer_last_state(sequence, group, computed)
@@ -185,6 +210,13 @@ class SchedulerAdapter:
             for sequence in self._arrived_while_paused.values():
                 self.planner.arrive(sequence)
             self._arrived_while_paused.clear()
+
+    def _doubt_step(self, computes: bool) -> None:
+        """With fault tolerance the engine outlives a step that fails, and leaves garbage behind."""
+        if not self._steps:  # vLLM builds its fault handler after the connector
+            self._engine_state.after_fault(lambda: self.planner.reject_unverified("failed_step"))
+        if computes:
+            self.planner.doubt_step()
 
     def _notice_new_adapter(self, lora: Any) -> None:
         """vLLM would serve it the blocks of the last one at its path, and we would store them."""

@@ -219,19 +219,19 @@ class Planner:
         return bool(self.jobs or self.saves.pinned_blocks or self.jobs.plan.deletes)
 
     def doubt_step(self) -> None:
-        """Holds saves back until this step has reported, since a load in it may yet fail."""
+        """Holds saves back until this step has reported, since it or a load in it may fail."""
         job = Survey(check_weights=False)
         self.jobs.send(job, lambda ok: self.loads.unverified.pop(job.id))
         self.loads.unverified[job.id] = None
 
-    def reject_unverified(self) -> None:
-        """A load has failed. If a step may have used its blocks, all computed since is suspect.
+    def reject_unverified(self, cause: str = "failed_load") -> None:
+        """A load or a step has failed. If any step is in doubt, all computed since is suspect.
 
         That includes requests which have already left. Failures are rare, so everything goes.
         """
         if self.loads.unverified:
             self._gpu.forget_all()
-            self.saves.drop_held("failed_load")
+            self.saves.drop_held(cause)
 
     def clear(self) -> None:
         self.saves.drop_held("reset")

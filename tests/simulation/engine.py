@@ -4,6 +4,7 @@ import copy
 import functools
 import os
 from collections import deque
+from concurrent.futures import Future
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.fault_tolerance.engine_core_sentinel import EngineCoreSentinel
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
@@ -52,6 +54,7 @@ class Setup:
     layerwise: str = "auto"
     coalesce: bool = True
     token_s: float = 0.001
+    fault_tolerance: bool = False
 
 
 @functools.cache
@@ -82,11 +85,20 @@ class _Watch:
 
 
 class Engine:
+    """Strata knows vLLM's engine by `wake_up`, and vLLM's fault handler needs the rest of these."""
+
+    wake_up = batch_queue = None
+    engine_index = 0
+    model_executor = SimpleNamespace(is_sleeping=False, collective_rpc=lambda *_, **__: [])
+    output_queue = SimpleNamespace(put_nowait=lambda message: None)
+
     def __init__(self, setup, runtime, model, root):
         self.setup, self._runtime, self.weights = setup, runtime, 0
         extra = {key: getattr(setup, key) for key in ("placement", "layerwise", "coalesce")}
         self.scheduler = self._scheduler(model, extra)
         self.connector = self.scheduler.connector
+        if setup.fault_tolerance:
+            self.ft_sentinel = EngineCoreSentinel(self, self.scheduler.parallel_config)
         if setup.disk_bytes:
             extra["disk_path"] = [root / str(drive) for drive in range(setup.drives)]
             extra |= {"chunk_size": "1MiB", "staging_size": f"{4 * setup.drives}MiB", "io": "posix"}
@@ -118,6 +130,7 @@ class Engine:
         self._hasher = get_request_block_hasher(BLOCK, sha256)
         self._in_flight, self._failed_in_step, self._steps = deque(), -9, 0
         self.truths, self.answers, self.computed_tokens = {}, {}, 0
+        self.aborted, self.taken_back = set(), 0
 
     def add(self, request_id, prompt, new_tokens, priority=0, **params):
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **params)
@@ -141,11 +154,27 @@ class Engine:
 
     def step(self):
         if self.scheduler.has_requests():
-            self._in_flight.append(self._execute(self.scheduler.schedule()))
+            self._in_flight.append(self._execute(self._schedule()))
             if self.setup.overlap and len(self._in_flight) < 2:
                 return
         if self._in_flight:
             self._finish(*self._in_flight.popleft())
+
+    def fail_step(self):
+        """A peer dies, so the next step computes garbage. vLLM's own handler recovers."""
+        self._in_flight.append(self._execute(self._schedule(), spoilt=True))
+        self.ft_sentinel.on_fault(RuntimeError("a peer has died"))
+        self.batch_queue = deque()
+        while self._in_flight:
+            _, _, results, computed = self._in_flight.popleft()
+            computed.complete()
+            future = Future()
+            future.set_result(self._merge([], [], results))
+            self.batch_queue.appendleft((future, None, None))
+        self.ft_sentinel._drain_batch_queue()
+
+    def _send_abort_outputs(self, requests):
+        self.aborted.update(requests)
 
     def run(self):
         began = self._runtime.now
@@ -165,6 +194,9 @@ class Engine:
                 num_gpu_blocks=setup.gpu_blocks,
                 enable_prefix_caching=setup.prefix_caching,
             ),
+            parallel_config=_changed(
+                base.parallel_config, enable_fault_tolerance=setup.fault_tolerance
+            ),
             scheduler_config=_changed(
                 base.scheduler_config,
                 max_num_seqs=setup.max_requests,
@@ -179,7 +211,24 @@ class Engine:
         kind = AsyncScheduler if setup.overlap else Scheduler
         return kind(config, cache, structured_outputs, BLOCK, BLOCK)
 
-    def _execute(self, output):
+    def _schedule(self):
+        """Counts the requests that get blocks for a step and are then left out of it."""
+        manager, allocated = self.scheduler.kv_cache_manager, set()
+
+        def allocate(request, *args, **kwargs):
+            blocks = type(manager).allocate_slots(manager, request, *args, **kwargs)
+            if blocks is not None:
+                allocated.add(request.request_id)
+            return blocks
+
+        manager.allocate_slots = allocate
+        output = self.scheduler.schedule()
+        self.taken_back += len(
+            allocated & output.preempted_req_ids - {*output.num_scheduled_tokens}
+        )
+        return output
+
+    def _execute(self, output, spoilt=False):
         batch = []
         self.computed_tokens += output.total_num_scheduled_tokens
         for request_id, count in output.num_scheduled_tokens.items():
@@ -193,7 +242,7 @@ class Engine:
                     start=request.num_computed_tokens - count,
                     stop=request.num_computed_tokens,
                     samples=not request.is_prefill_chunk,
-                    spoilt=False,
+                    spoilt=spoilt,
                 )
             )
         for worker in self.workers:
@@ -240,18 +289,16 @@ class Engine:
             [_WRONG_TOKEN if work.spoilt else work.truth.tokens[work.stop]] if work.samples else []
             for work in batch
         ]
-        ids = [work.id for work in batch]
-        outputs = [
-            ModelRunnerOutput(
-                req_ids=ids,
-                sampled_token_ids=tokens,
-                kv_connector_output=result,
-            )
-            for result in results
-        ]
-        merged = self._aggregator.aggregate(outputs) if len(outputs) > 1 else outputs[0]
+        merged = self._merge([work.id for work in batch], tokens, results)
         for client in self.scheduler.update_from_output(output, merged).values():
             for reply in client.outputs:
                 answer = self.answers[reply.request_id]
                 answer += reply.new_token_ids
                 assert answer == self.truths[reply.request_id].answer[: len(answer)], "wrong answer"
+
+    def _merge(self, ids, tokens, results):
+        outputs = [
+            ModelRunnerOutput(req_ids=ids, sampled_token_ids=tokens, kv_connector_output=result)
+            for result in results
+        ]
+        return self._aggregator.aggregate(outputs) if len(outputs) > 1 else outputs[0]

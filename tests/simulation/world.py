@@ -73,7 +73,7 @@ class World:
         """A few overlapping requests, with hang-ups and faults between their steps."""
         rng = self.rng
         self._between_schedules()
-        engine, requests, aborted = self.engine, [], set()
+        engine, requests, aborted = self.engine, [], self.engine.aborted
         # Long answers outgrow a small pool, and are preempted.
         lengths = (18, 34, 50) if rng.random() < 0.06 else (1, 1, 1, 2, 2, 3, 3, 18)
         for _ in range(rng.randint(1, 4)):
@@ -85,6 +85,8 @@ class World:
                 self.seen["aborted", victim.status.name] += 1
                 engine.scheduler.finish_requests(victim.request_id, RequestStatus.FINISHED_ABORTED)
                 aborted.add(victim)
+            if self.setup.fault_tolerance and rng.random() < 0.2:
+                engine.fail_step()
         if rng.random() < 0.01:
             self.restart()
             return
