@@ -11,6 +11,7 @@ check_vllm_version()
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from strata_vllm import metrics
+from strata_vllm.adapter.media import mark_hashed_ids
 from strata_vllm.adapter.reach import recompute_failed_loads
 from strata_vllm.adapter.scheduler import SchedulerAdapter
 from strata_vllm.adapter.worker import WorkerAdapter
@@ -21,6 +22,8 @@ from strata_vllm.worker.worker import Received
 base.KVConnectorMetadata.register(Plan)
 base.KVConnectorWorkerMetadata.register(Report)
 base.KVConnectorHandshakeMetadata.register(Hello)
+# For a frontend that has not loaded the plugin, or was handed its config.
+mark_hashed_ids()
 
 # How long a stopping or sleeping worker lets its transfers finish.
 _DRAIN_S = 10.0

@@ -65,6 +65,16 @@ class EngineState:
         """The weights or the KV cache are unmapped."""
         return self._engine is not None and self._engine.model_executor.is_sleeping
 
+    def before_arrival(self, then: Callable[[Any], None]) -> None:
+        """Calls `then` with each new request, on the input thread and before any connector."""
+
+        def prepare(request_and_wave: tuple[Any, int]) -> tuple[Any, int]:
+            then(request_and_wave[0])
+            return request_and_wave
+
+        if hasattr(self._engine, "preprocess_add_request"):
+            call_after(self._engine, "preprocess_add_request", prepare)
+
     def after_fault(self, then: Callable[[], None]) -> None:
         """Calls `then` once vLLM has taken back the steps that a fault left in flight."""
 
@@ -99,6 +109,9 @@ def prepare_servers() -> None:
 def _prepare(config: Any) -> Any:
     transfer, parallel = config.kv_transfer_config, config.parallel_config
     if transfer and transfer.has_connector("StrataConnector"):
+        from strata_vllm.adapter.media import mark_hashed_ids
+
+        mark_hashed_ids()
         # The engines of a dense model are each told that they are alone, yet share one budget.
         sizes = parallel.data_parallel_size, parallel.data_parallel_size_local
         os.environ[_DATA_PARALLEL] = "{} {}".format(*sizes)

@@ -11,6 +11,7 @@ from vllm.v1.request import RequestStatus
 
 from strata_vllm import logger
 from strata_vllm.adapter.events import Events
+from strata_vllm.adapter.media import MediaNames
 from strata_vllm.adapter.reach import EngineState, call_after
 from strata_vllm.config import Settings, format_size
 from strata_vllm.protocol import BASE_MODEL, Hello, Plan, Report
@@ -78,6 +79,8 @@ class SchedulerAdapter:
         self._preempts_scheduled = vllm_config.scheduler_config.policy == "priority"
         self._survives_failed_steps = vllm_config.parallel_config.enable_fault_tolerance
         self._engine_state = EngineState()
+        self._media = MediaNames(vllm_config, manager.block_pool.hash_block_size)
+        self._engine_state.before_arrival(self._media.rename)
         self._arrived_while_paused: dict[str, Sequence] = {}
         call_after(manager, "reset_prefix_cache", self._after_gpu_reset)
 
@@ -107,6 +110,11 @@ class SchedulerAdapter:
         )
         if (limit := _store_limit(request)) is not None:
             sequence.store_tokens = limit
+        if (lasting := self._media.lasting_hashes(request)) is not None:
+            # Blocks without a hash are neither looked up nor stored.
+            sequence.hashes = request.block_hashes[:lasting]
+            tokens = lasting * self._manager.block_pool.hash_block_size
+            sequence.store_tokens = min(sequence.store_tokens, tokens)
         self.requests[sequence.id] = request, sequence
         if self._engine_state.paused:
             # An arrival starts jobs, and jobs would make a paused or sleeping engine step.
@@ -149,9 +157,9 @@ class SchedulerAdapter:
         planner, scheduled = self.planner, output.num_scheduled_tokens
         for request_id in output.preempted_req_ids or ():
             # One that was preempted between steps may be running or loading again already.
-            request, sequence = self.requests.get(request_id, (None, None))
-            if sequence and request.status == RequestStatus.PREEMPTED:
-                planner.requeue(sequence)
+            entry = self.requests.get(request_id)
+            if entry and entry[0].status == RequestStatus.PREEMPTED:
+                planner.requeue(entry[1])
         if output.preempted_req_ids and self._preempts_scheduled:
             self._pool.forget_unscheduled(scheduled)
         if self._survives_failed_steps:
