@@ -20,6 +20,7 @@ from strata_vllm.scheduler.shape import Engine, Group, Sequence
 
 # A decoding request fills a block only now and then, so it is looked at every so many steps.
 _DECODE_SWEEP_STEPS = 64
+_STORE_LIMITS = "max_offload_tokens", "lmcache.max_offload_tokens"
 _SOURCES = {"dram": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
 
 
@@ -284,12 +285,14 @@ def _summary(settings: Settings, engine: Engine, planner: Planner, hellos: list[
 def _store_limit(request: Any) -> int | None:
     params = request.kv_transfer_params or {}
     # Streamed input rewrites tokens that already have hashes.
-    if request.resumable:
+    if request.resumable or params.get("lmcache.skip_save"):
         return 0
-    if params.get("max_offload_tokens") is None:
-        return None
+    limits = [params[key] for key in _STORE_LIMITS if params.get(key) is not None]
     # Whoever mistypes a limit meant to store less.
-    return get_max_offload_tokens(params) or 0
+    return min(
+        (get_max_offload_tokens({"max_offload_tokens": limit}) or 0 for limit in limits),
+        default=None,
+    )
 
 
 def _describe(vllm_config: Any, kv_cache_config: Any, managers: list[Any]) -> Engine:

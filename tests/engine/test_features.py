@@ -18,6 +18,7 @@ from tests.engine.rows import (
     Case,
     Row,
     assert_restores,
+    compute,
     flip_last_byte,
     recompute,
     store,
@@ -71,6 +72,9 @@ def exercise_request_options(row):
         from_dram = count(server, "hit_tokens", tier="dram")
         case = store(server, models.prompt(STORED + 3, seed=1))
         assert_restores(server, "dram", case, priority=-1)
+
+        for opt_out in ({"lmcache.skip_save": True}, {"lmcache.max_offload_tokens": 0}) * 2:
+            compute(server, models.prompt(131, seed=2), kv_transfer_params=opt_out, max_tokens=1)
 
     with row.serve() as server:
         assert sample_three(server) == pytest.approx(samples, abs=1e-3)

@@ -284,6 +284,26 @@ def test_a_request_can_limit_what_is_stored(start, limit, hit):
     assert world.serve(DOCUMENT).get("dram", 0) == hit
 
 
+@pytest.mark.parametrize(
+    ("params", "hit"),
+    [
+        ({"lmcache.skip_save": True}, 0),
+        ({"lmcache.skip_save": "true", "max_offload_tokens": 100}, 0),
+        ({"lmcache.skip_save": False}, STORED),
+        ({"lmcache.max_offload_tokens": 0}, 0),
+        ({"lmcache.max_offload_tokens": 100, "max_offload_tokens": 200}, 96),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", ["full", "window"])
+def test_a_request_can_opt_out_in_lmcache_s_words(start, shape, params, hit):
+    world = start(shape=shape)
+    world.ask(DOCUMENT, 40, extra_args={"kv_transfer_params": params})
+    world.engine.run()
+    assert bool(world.disk.files()) == bool(hit)
+    assert world.serve(DOCUMENT).get("dram", 0) == hit
+
+
 def test_equal_drives_take_turns(start):
     world = start(drives=2, slots=32)
     world.serve(DOCUMENT)
