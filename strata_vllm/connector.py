@@ -97,7 +97,7 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self._scheduler.events.take() if self._scheduler.events else []
 
     def reset_cache(self) -> bool:
-        self._scheduler.planner.clear()
+        self._scheduler.reset()
         return True
 
     # The workers' hooks

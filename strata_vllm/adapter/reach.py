@@ -9,6 +9,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from strata_vllm.adapter.support import check_arguments, uses_strata
+
 _DATA_PARALLEL = "STRATA_DATA_PARALLEL"
 # Within the 10 s that Docker allows.
 _SHUTDOWN_S = 5
@@ -65,6 +67,32 @@ class EngineState:
         """The weights or the KV cache are unmapped."""
         return self._engine is not None and self._engine.model_executor.is_sleeping
 
+    @property
+    def clearing_for_pause(self) -> bool:
+        """The caches are being reset by a pause or a sleep, and not by an operator's call."""
+        return any(frame.function == "_reset_caches" for frame in inspect.stack(0))
+
+    def has_computed_tokens(self, request_id: str) -> bool:
+        """Also of a finished request whose blocks vLLM still holds for a connector."""
+        return self._scheduler.requests[request_id].num_computed_tokens > 0
+
+    def fail_load(self, request: Any) -> None:
+        """Has vLLM discard a background load once it has ended, and compute the request."""
+        waiting = type(request.status).WAITING_FOR_REMOTE_KVS
+        if request.status != waiting:  # it has ended, and the request has found no room to run
+            request.status = waiting
+            self._scheduler.finished_recving_kv_req_ids.add(request.request_id)
+        self._scheduler._handle_failed_recving({request.request_id})
+
+    def before_running_reset(self, then: Callable[[], None]) -> None:
+        """Calls `then` before a reset of the prefix cache that preempts all running requests."""
+
+        def check(reset_running_requests: bool = False, reset_connector: bool = False) -> None:
+            if reset_running_requests:
+                then()
+
+        call_before(self._scheduler, "reset_prefix_cache", check)
+
     def before_arrival(self, then: Callable[[Any], None]) -> None:
         """Calls `then` with each new request, on the input thread and before any connector."""
 
@@ -99,16 +127,29 @@ def call_after(owner: Any, method: str, then: Callable[[Any], Any]) -> None:
     setattr(owner, method, wrapper)
 
 
+def call_before(owner: Any, method: str, first: Callable[..., None]) -> None:
+    """Calls `first` with the arguments of each call of the method."""
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        first(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, method, wrapper)
+
+
 def prepare_servers() -> None:
     """Sees each server's config before its engines start, which no connector hook does."""
     from vllm.engine.arg_utils import EngineArgs
 
+    call_before(EngineArgs, "create_engine_config", lambda args, *_, **__: check_arguments(args))
     call_after(EngineArgs, "create_engine_config", _prepare)
 
 
 def _prepare(config: Any) -> Any:
     transfer, parallel = config.kv_transfer_config, config.parallel_config
-    if transfer and transfer.has_connector("StrataConnector"):
+    if uses_strata(transfer):
         from strata_vllm.adapter.media import mark_hashed_ids
 
         mark_hashed_ids()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.utils import get_max_offload_tokens
 from vllm.v1.core.kv_cache_utils import is_mamba_group, resolve_kv_cache_block_sizes
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
@@ -84,6 +85,7 @@ class SchedulerAdapter:
         self._engine_state.before_arrival(self._media.rename)
         self._arrived_while_paused: dict[str, Sequence] = {}
         call_after(manager, "reset_prefix_cache", self._after_gpu_reset)
+        self._engine_state.before_running_reset(self._preempt_loads)
 
     def greet(self, hellos: Iterable[Hello]) -> None:
         ranked = sorted(hellos, key=lambda hello: hello.rank)
@@ -94,6 +96,12 @@ class SchedulerAdapter:
             # One step at once, so that the gauges and the KV events show what the disk holds.
             self.planner.surveys.send()
             logger.info("Strata: %s", _summary(self._settings, self._engine, self.planner, ranked))
+            if envs.VLLM_USE_RUST_FRONTEND:
+                logger.warning(
+                    "The Rust frontend exports none of Strata's vllm:strata_* metrics. Hits still "
+                    "count in vllm:external_prefix_cache_hits_total. For the rest, set "
+                    "VLLM_USE_RUST_FRONTEND=0."
+                )
             if self._manager.block_pool.enable_kv_cache_events:
                 self.events = Events(
                     self.planner, self._manager, self.requests, self._hash_algorithm
@@ -214,6 +222,10 @@ class SchedulerAdapter:
         self.planner.finish(sequence, computed)
         del self.requests[sequence.id]
 
+    def reset(self) -> None:
+        # A pause clears caches in case the weights change, and a file's keys cover its weights.
+        self.planner.clear(keep_disk=self._engine_state.clearing_for_pause)
+
     def _catch_up(self) -> None:
         if self._arrived_while_paused and not self._engine_state.paused:
             for sequence in self._arrived_while_paused.values():
@@ -253,15 +265,24 @@ class SchedulerAdapter:
         if sequence.junction_tokens and len(self._managers) > 1:
             request.shared_prefix_boundary = sequence.junction_tokens
 
+    def _preempt_loads(self) -> None:
+        """Without Strata these requests would be running, and the reset would preempt them."""
+        for sequence in list(self.planner.loads.parked):
+            self._engine_state.fail_load(self.requests[sequence.id][0])
+            self.planner.requeue(sequence)
+
     def _after_gpu_reset(self, succeeded: bool) -> bool:
+        """vLLM refuses while any block is held, even by a save, a failed load or a step in flight.
+
+        No request will read those blocks, so dropping the hashes is enough.
+        """
         self.planner.surveys.doubt_weights()
-        if not succeeded and self.planner.saves.pinned_blocks:
-            # vLLM refuses while any block is held. Saves need their blocks' bytes, not their names.
-            if any(blocks for m in self._managers for blocks in m.req_to_blocks.values()):
+        if not succeeded:
+            tables = (table for m in self._managers for table in m.req_to_blocks.items())
+            if any(blocks and self._engine_state.has_computed_tokens(r) for r, blocks in tables):
                 return False
             self._pool.forget_all()
-            return True
-        return succeeded
+        return True
 
 
 def _summary(settings: Settings, engine: Engine, planner: Planner, hellos: list[Hello]) -> str:

@@ -25,6 +25,19 @@ def check_vllm_version() -> None:
         )
 
 
+def uses_strata(kv_transfer_config: Any) -> bool:
+    return bool(kv_transfer_config and kv_transfer_config.has_connector("StrataConnector"))
+
+
+def check_arguments(engine_args: Any) -> None:
+    """For what no longer shows once vLLM has made a config of them."""
+    if engine_args.kv_offloading_size is not None and uses_strata(engine_args.kv_transfer_config):
+        raise ConfigError(
+            "--kv-offloading-size would replace Strata with another connector: remove it, and set "
+            f'"dram_size": "{engine_args.kv_offloading_size:g}GiB" in kv_connector_extra_config.'
+        )
+
+
 def check_engine(vllm_config: Any, kv_cache_config: Any) -> None:
     if reason := _unsupported(vllm_config, kv_cache_config):
         raise ConfigError(f"Strata does not support {reason}.")

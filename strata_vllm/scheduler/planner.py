@@ -233,9 +233,12 @@ class Planner:
             self._gpu.forget_all()
             self.saves.drop_held(cause)
 
-    def clear(self) -> None:
+    def clear(self, keep_disk: bool = False) -> None:
         self.saves.drop_held("reset")
-        self.tiers.clear()
+        if keep_disk:
+            self.tiers.clear_dram()
+        else:
+            self.tiers.clear()
 
     def _limit(self, tokens: int) -> int:
         return self._engine.align(tokens - self._engine.reserved_tokens)

@@ -156,6 +156,14 @@ class Tiers:
                 self._leave_disk(extent)
             self._drop(extent)
 
+    def clear_dram(self) -> None:
+        """Copies of files stay for as long as a job or a queued request relies on them."""
+        for extent in list(self.index.by_name.values()):
+            if not (extent.on_disk or extent.writing):
+                self._drop(extent)
+            elif not extent.pins:
+                self._free_dram(extent)
+
     def _place(self, extent: Extent, sequence: Sequence, blocks: list[int]) -> Intake | None:
         intake = self._save(extent, blocks, sequence)
         if not intake and self._make_disk_room(extent, sequence):

@@ -55,6 +55,7 @@ class Setup:
     coalesce: bool = True
     token_s: float = 0.001
     fault_tolerance: bool = False
+    running_resets: bool = False
 
 
 @functools.cache
@@ -172,6 +173,11 @@ class Engine:
             future.set_result(self._merge([], [], results))
             self.batch_queue.appendleft((future, None, None))
         self.ft_sentinel._drain_batch_queue()
+
+    def reset_running_requests(self):
+        assert self.scheduler.reset_prefix_cache(reset_running_requests=True)
+        assert not len(self.scheduler.kv_cache_manager.block_pool.cached_block_hash_to_block)
+        assert not any(request.num_computed_tokens for request in self.scheduler.requests.values())
 
     def _send_abort_outputs(self, requests):
         self.aborted.update(requests)

@@ -1,6 +1,8 @@
 """vLLM takes back work that it has scheduled. The simulation fails if any of it is read."""
 
+import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from vllm.v1.request import RequestStatus
@@ -8,7 +10,7 @@ from vllm.v1.request import RequestStatus
 from harness.models import prompt
 from tests.simulation.engine import Setup
 from tests.simulation.model import SHAPES
-from tests.simulation.world import open_world, run_seed
+from tests.simulation.world import open_world, random_setup, run_seed
 
 DISK = 50_000_000
 DOCUMENT = prompt(321)
@@ -78,3 +80,28 @@ def test_random_schedules_with_failed_steps(llama, shape):
     setup = Setup(shape, ranks=2, disk_bytes=DISK, step_tokens=64, fault_tolerance=True)
     seen = sum((run_seed(llama, seed, setup) for seed in range(2)), Counter())
     assert seen["dropped_blocks", "failed_step"]
+
+
+def test_random_schedules_with_resets_of_running_requests(llama):
+    seen = Counter()
+    for seed in range(24):
+        setup = replace(random_setup(random.Random(seed)), running_resets=True)
+        seen += run_seed(llama, seed, setup)
+    assert seen["reset", "RUNNING"] and seen["reset", "WAITING_FOR_REMOTE_KVS"]
+
+
+def test_a_reset_discards_a_load_whose_request_has_found_no_room_to_run(llama):
+    with open_world(llama, Setup(gpu_blocks=32, layerwise="never")) as world:
+        world.serve(DOCUMENT)
+        world.engine.scheduler.reset_prefix_cache()
+        request, pool = world.ask(DOCUMENT), world.engine.scheduler.kv_cache_manager.block_pool
+        world.step_until(lambda: request.num_computed_tokens)
+        assert not world.engine.scheduler.reset_prefix_cache()
+        taken = pool.get_new_blocks(pool.get_num_free_blocks())
+        world.step_until(lambda: request.status == RequestStatus.WAITING)
+        world.engine.reset_running_requests()
+        pool.free_blocks(taken)
+        world.engine.run()
+        assert world.answered(request)
+        assert world.engine.computed_tokens == 2 * len(DOCUMENT)
+        world.check_books()

@@ -85,6 +85,9 @@ class World:
                 self.seen["aborted", victim.status.name] += 1
                 engine.scheduler.finish_requests(victim.request_id, RequestStatus.FINISHED_ABORTED)
                 aborted.add(victim)
+            if self.setup.running_resets and rng.random() < 0.3:
+                self.seen.update(("reset", request.status.name) for request in requests)
+                engine.reset_running_requests()
             if self.setup.fault_tolerance and rng.random() < 0.2:
                 engine.fail_step()
         if rng.random() < 0.01:

@@ -1,0 +1,126 @@
+"""vLLM's resets, pauses and flags work with Strata as they do on a server with no connector."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from vllm.config import KVTransferConfig
+from vllm.engine.arg_utils import EngineArgs
+
+from harness import Server, agree, models
+from harness.server import ServerError
+from harness.strata import FaultyServer, count, settle, strata, wait_until
+from strata_vllm.config import ConfigError
+from tests.engine.rows import PROMPT, STORED, Row, assert_restores, compute, store
+
+QUESTION = models.prompt(200, seed=5)
+ARGS = ("--max-num-seqs", 2, "--enable-sleep-mode")
+# Each is a list of calls. Those with `mode` keep or finish the requests that they find.
+INTERRUPTIONS = {
+    "reset": [("/reset_prefix_cache", {"reset_running_requests": True})],
+    "keep": [("/pause", {"mode": "keep"}), ("/resume", {})],
+    "wait": [("/pause", {"mode": "wait"}), ("/resume", {})],
+    "sleep": [("/sleep", {"level": 1, "mode": "keep"}), ("/wake_up", {})],
+    "release": [("/pause", {"mode": "keep"}), ("/release_kv_cache_memory", {}), ("/wake_up", {})],
+}
+
+
+def interrupt(server, name):
+    for path, query in INTERRUPTIONS[name]:
+        assert server.post(path, **query) != {"success": False}
+
+
+def answer_through(server, name, prompts, ready):
+    """The answers to prompts that the interruption finds in the state that `ready` waits for."""
+    with ThreadPoolExecutor(len(prompts)) as clients:
+        answers = [clients.submit(server.complete, prompt, max_tokens=24) for prompt in prompts]
+        wait_until(ready)
+        assert not all(answer.done() for answer in answers)
+        interrupt(server, name)
+        return [answer.result() for answer in answers]
+
+
+def is_generating(server):
+    before = server.metrics()["vllm:generation_tokens_total"]
+    return lambda: server.metrics()["vllm:generation_tokens_total"] > before
+
+
+def test_a_reset_finds_requests_running_and_a_pause_keeps_the_disk(tmp_path, llama):
+    with Row(llama, tmp_path).serve() as server:
+        right = server.complete(QUESTION, max_tokens=24)
+        (answer,) = answer_through(server, "reset", [QUESTION], is_generating(server))
+        assert agree(answer, right)
+
+        case = store(server)
+        server.post("/pause")
+        server.post("/resume")
+        assert_restores(server, "disk", case)
+
+        server.post("/pause")
+        server.reset_gpu_cache(external=True)
+        server.post("/resume")
+        compute(server, PROMPT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [models.llama, models.lfm2])
+def test_requests_that_run_queue_and_load_outlast_each_interruption(tmp_path, model):
+    model = model(tmp_path / "model")
+    prompts = [PROMPT, QUESTION, *(models.prompt(150, seed) for seed in (6, 7))]
+    with Server(model, None, ARGS) as plain:
+        right = [plain.complete(prompt, max_tokens=24) for prompt in prompts]
+        for name in INTERRUPTIONS:
+            assert all(
+                map(agree, answer_through(plain, name, prompts, is_generating(plain)), right)
+            )
+
+    with FaultyServer(model, tmp_path / "disk", ARGS, dram_size=0, layerwise="never") as server:
+
+        def is_loading():
+            return count(server, "queue_depth", queue="loads")
+
+        store(server)
+        for name, loading in itertools.product(INTERRUPTIONS, (True, False)):
+            settle(server)
+            server.reset_gpu_cache()
+            # Writes from the GPU are slow too, so they still hold their blocks.
+            server.fault("slow 0.05")
+            ready = is_loading if loading else is_generating(server)
+            assert all(map(agree, answer_through(server, name, prompts, ready), right)), name
+            server.fault("")
+        assert count(server, "errors") == 0
+        assert count(server, "used_bytes", tier="disk")
+
+
+@pytest.mark.parametrize("inside_multi_connector", [False, True])
+def test_vllm_s_own_offloading_does_not_replace_strata(llama, inside_multi_connector):
+    config = strata()
+    if inside_multi_connector:
+        config |= {"kv_connector": "MultiConnector"}
+        config["kv_connector_extra_config"] = {"connectors": [strata()]}
+    options = {"model": str(llama), "kv_offloading_size": 4}
+
+    with pytest.raises(ConfigError, match=r'--kv-offloading-size .* "dram_size": "4GiB"'):
+        EngineArgs(**options, kv_transfer_config=KVTransferConfig(**config)).create_engine_config()
+    alone = EngineArgs(**options).create_engine_config()
+    assert alone.kv_transfer_config.kv_connector == "OffloadingConnector"
+
+
+@pytest.mark.slow
+def test_a_server_with_both_offloaders_does_not_start(llama):
+    with (
+        pytest.raises(ServerError, match="--kv-offloading-size would replace Strata"),
+        Server(llama, strata(), ("--kv-offloading-size", 0.1)),
+    ):
+        pass
+
+
+@pytest.mark.slow
+def test_under_the_rust_frontend_the_log_says_where_hits_are_counted(tmp_path, llama):
+    with Row(llama, tmp_path, env={"VLLM_USE_RUST_FRONTEND": "1"}).serve() as server:
+        for _ in range(2):
+            server.reset_gpu_cache()
+            server.complete(PROMPT)
+        wait_until(lambda: server.metrics()["vllm:external_prefix_cache_hits_total"] == STORED)
+        assert not any("strata" in name for name in server.metrics())
+        assert "exports none of Strata's" in server.log
