@@ -34,10 +34,14 @@ def answer_through(server, name, prompts, ready):
     """The answers to prompts that the interruption finds in the state that `ready` waits for."""
     with ThreadPoolExecutor(len(prompts)) as clients:
         answers = [clients.submit(server.complete, prompt, max_tokens=24) for prompt in prompts]
-        wait_until(ready)
-        assert not all(answer.done() for answer in answers)
-        interrupt(server, name)
-        return [answer.result() for answer in answers]
+        try:
+            wait_until(ready)
+            assert not all(answer.done() for answer in answers)
+            interrupt(server, name)
+            return [answer.result(timeout=60) for answer in answers]
+        except Exception:
+            server.kill()  # or the clients would wait for an engine that stays paused
+            raise
 
 
 def is_generating(server):
