@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.utils import get_max_offload_tokens
 from vllm.v1.core.kv_cache_utils import is_mamba_group, resolve_kv_cache_block_sizes
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import RequestStatus
 
 from strata_vllm import logger
 from strata_vllm.adapter.events import Events
+from strata_vllm.adapter.media import MediaNames
 from strata_vllm.adapter.reach import EngineState, call_after
 from strata_vllm.config import Settings, format_size
 from strata_vllm.protocol import BASE_MODEL, Hello, Plan, Report
@@ -18,6 +21,7 @@ from strata_vllm.scheduler.shape import Engine, Group, Sequence
 
 # A decoding request fills a block only now and then, so it is looked at every so many steps.
 _DECODE_SWEEP_STEPS = 64
+_STORE_LIMITS = "max_offload_tokens", "lmcache.max_offload_tokens"
 _SOURCES = {"dram": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
 
 
@@ -42,6 +46,19 @@ class VllmPool:
     def forget_all(self) -> None:
         self._pool.evict_blocks({b.block_id for b in self._pool.blocks if b.block_hash})
 
+    def forget_unscheduled(self, scheduled: Iterable[str]) -> None:
+        """Drops the hashes that this step gave to blocks which none of its requests holds.
+
+        vLLM hashes a block when it schedules it, and keeps the hash if priority scheduling then
+        preempts the request out of that same step.
+        """
+        unwritten = set(self._pool._unmaterialized_block_ids)
+        for request_id in scheduled if unwritten else ():
+            for manager in self._managers:
+                table = manager.req_to_blocks.get(request_id, ())
+                unwritten.difference_update(block.block_id for block in table)
+        self._pool.evict_blocks(unwritten)
+
 
 class SchedulerAdapter:
     planner: Planner
@@ -61,9 +78,14 @@ class SchedulerAdapter:
         self._hits: dict[str, int] = {}
         self._adapter_ids: dict[tuple[str, str], int] = {}
         self._steps = 0
+        self._preempts_scheduled = vllm_config.scheduler_config.policy == "priority"
+        self._survives_failed_steps = vllm_config.parallel_config.enable_fault_tolerance
         self._engine_state = EngineState()
+        self._media = MediaNames(vllm_config, manager.block_pool.hash_block_size)
+        self._engine_state.before_arrival(self._media.rename)
         self._arrived_while_paused: dict[str, Sequence] = {}
         call_after(manager, "reset_prefix_cache", self._after_gpu_reset)
+        self._engine_state.before_running_reset(self._preempt_loads)
 
     def greet(self, hellos: Iterable[Hello]) -> None:
         ranked = sorted(hellos, key=lambda hello: hello.rank)
@@ -74,6 +96,12 @@ class SchedulerAdapter:
             # One step at once, so that the gauges and the KV events show what the disk holds.
             self.planner.surveys.send()
             logger.info("Strata: %s", _summary(self._settings, self._engine, self.planner, ranked))
+            if envs.VLLM_USE_RUST_FRONTEND:
+                logger.warning(
+                    "The Rust frontend exports none of Strata's vllm:strata_* metrics. Hits still "
+                    "count in vllm:external_prefix_cache_hits_total. For the rest, set "
+                    "VLLM_USE_RUST_FRONTEND=0."
+                )
             if self._manager.block_pool.enable_kv_cache_events:
                 self.events = Events(
                     self.planner, self._manager, self.requests, self._hash_algorithm
@@ -91,6 +119,11 @@ class SchedulerAdapter:
         )
         if (limit := _store_limit(request)) is not None:
             sequence.store_tokens = limit
+        if (lasting := self._media.lasting_hashes(request)) is not None:
+            # Blocks without a hash are neither looked up nor stored.
+            sequence.hashes = request.block_hashes[:lasting]
+            tokens = lasting * self._manager.block_pool.hash_block_size
+            sequence.store_tokens = min(sequence.store_tokens, tokens)
         self.requests[sequence.id] = request, sequence
         if self._engine_state.paused:
             # An arrival starts jobs, and jobs would make a paused or sleeping engine step.
@@ -132,8 +165,14 @@ class SchedulerAdapter:
     def plan(self, output: Any) -> Plan:
         planner, scheduled = self.planner, output.num_scheduled_tokens
         for request_id in output.preempted_req_ids or ():
-            if request_id in self.requests and request_id not in scheduled:
-                planner.requeue(self.requests[request_id][1])
+            # One that was preempted between steps may be running or loading again already.
+            entry = self.requests.get(request_id)
+            if entry and entry[0].status == RequestStatus.PREEMPTED:
+                planner.requeue(entry[1])
+        if output.preempted_req_ids and self._preempts_scheduled:
+            self._pool.forget_unscheduled(scheduled)
+        if self._survives_failed_steps:
+            self._doubt_step(bool(scheduled))
         self._steps += 1
         prefills = [sequence.id for sequence in planner.prefilling if sequence.id in scheduled]
         for request_id in prefills if self._steps % _DECODE_SWEEP_STEPS else scheduled:
@@ -174,17 +213,31 @@ class SchedulerAdapter:
         if sequence in self.planner.prefilling:
             # vLLM also counts what another connector is still loading.
             computed = min(computed, sequence.computed_tokens)
+        if sequence in self.planner.loads.parked:
+            # Its load is cancelled. On freeing it, vLLM would cache the state that it was to bring.
+            request.num_computed_tokens = 0
         for group in self._engine.groups:
             if group.offered_only and self.planner.is_running(sequence):
                 self._offer_last_state(sequence, group, computed)
         self.planner.finish(sequence, computed)
         del self.requests[sequence.id]
 
+    def reset(self) -> None:
+        # A pause clears caches in case the weights change, and a file's keys cover its weights.
+        self.planner.clear(keep_disk=self._engine_state.clearing_for_pause)
+
     def _catch_up(self) -> None:
         if self._arrived_while_paused and not self._engine_state.paused:
             for sequence in self._arrived_while_paused.values():
                 self.planner.arrive(sequence)
             self._arrived_while_paused.clear()
+
+    def _doubt_step(self, computes: bool) -> None:
+        """With fault tolerance the engine outlives a step that fails, and leaves garbage behind."""
+        if not self._steps:  # vLLM builds its fault handler after the connector
+            self._engine_state.after_fault(lambda: self.planner.reject_unverified("failed_step"))
+        if computes:
+            self.planner.doubt_step()
 
     def _notice_new_adapter(self, lora: Any) -> None:
         """vLLM would serve it the blocks of the last one at its path, and we would store them."""
@@ -212,15 +265,24 @@ class SchedulerAdapter:
         if sequence.junction_tokens and len(self._managers) > 1:
             request.shared_prefix_boundary = sequence.junction_tokens
 
+    def _preempt_loads(self) -> None:
+        """Without Strata these requests would be running, and the reset would preempt them."""
+        for sequence in list(self.planner.loads.parked):
+            self._engine_state.fail_load(self.requests[sequence.id][0])
+            self.planner.requeue(sequence)
+
     def _after_gpu_reset(self, succeeded: bool) -> bool:
+        """vLLM refuses while any block is held, even by a save, a failed load or a step in flight.
+
+        No request will read those blocks, so dropping the hashes is enough.
+        """
         self.planner.surveys.doubt_weights()
-        if not succeeded and self.planner.saves.pinned_blocks:
-            # vLLM refuses while any block is held. Saves need their blocks' bytes, not their names.
-            if any(blocks for m in self._managers for blocks in m.req_to_blocks.values()):
+        if not succeeded:
+            tables = (table for m in self._managers for table in m.req_to_blocks.items())
+            if any(blocks and self._engine_state.has_computed_tokens(r) for r, blocks in tables):
                 return False
             self._pool.forget_all()
-            return True
-        return succeeded
+        return True
 
 
 def _summary(settings: Settings, engine: Engine, planner: Planner, hellos: list[Hello]) -> str:
@@ -244,12 +306,14 @@ def _summary(settings: Settings, engine: Engine, planner: Planner, hellos: list[
 def _store_limit(request: Any) -> int | None:
     params = request.kv_transfer_params or {}
     # Streamed input rewrites tokens that already have hashes.
-    if request.resumable:
+    if request.resumable or params.get("lmcache.skip_save"):
         return 0
-    if params.get("max_offload_tokens") is None:
-        return None
+    limits = [params[key] for key in _STORE_LIMITS if params.get(key) is not None]
     # Whoever mistypes a limit meant to store less.
-    return get_max_offload_tokens(params) or 0
+    return min(
+        (get_max_offload_tokens({"max_offload_tokens": limit}) or 0 for limit in limits),
+        default=None,
+    )
 
 
 def _describe(vllm_config: Any, kv_cache_config: Any, managers: list[Any]) -> Engine:
