@@ -1,4 +1,4 @@
-"""Notices when the weights that a rank computes with change: adapters, and live updates."""
+"""Digests the weights that a rank computes with: as loaded, after updates, and in adapters."""
 
 import hashlib
 import weakref
@@ -8,11 +8,15 @@ import numpy as np
 import torch
 
 from strata_vllm.adapter.reach import call_after
+from strata_vllm.adapter.tensors import named_parameters, named_state
 from strata_vllm.device import Device, host
-from strata_vllm.device.pages import PAGE_GRAIN, page_table
+from strata_vllm.device.pages import PAGE_GRAIN, Pages, page_table
 from strata_vllm.protocol import BASE_MODEL, Weights
 
 _PIECE_BYTES = 1 << 20
+
+# A tensor's checksums, and its last bytes where they do not fill a grain.
+_Sums = tuple[bytes, bytes]
 
 
 class LiveWeights:
@@ -29,10 +33,16 @@ class LiveWeights:
         )
         self.revision = 0
         self._digests = {BASE_MODEL: b""}
-        self._as_loaded = self._model_digest()
+        self._loaded_state, self.as_loaded = self._read_models()[1:]
         self._replaced = False
         self._adapters: dict[int, weakref.ref[Any]] = {}
         call_after(runner, "on_target_weights_replaced", self._on_replaced)
+
+    @property
+    def models(self) -> list[Any]:
+        """The model, and its drafter if this rank has one."""
+        models = (self._runner.get_model(), self._runner.get_draft_model())
+        return [model for model in models if model is not None]
 
     def changes(self, check_model: bool) -> Weights | None:
         if not (check_model or self._replaced or self._lora_settings):
@@ -40,8 +50,7 @@ class LiveWeights:
         before = dict(self._digests)
         if check_model or self._replaced:
             self._replaced = False
-            digest = self._model_digest()
-            self._digests[BASE_MODEL] = b"" if digest == self._as_loaded else digest
+            self._digests[BASE_MODEL] = self._model_digest()
         if self._lora_settings:
             self._digest_adapters()
         if self._digests == before:
@@ -54,10 +63,28 @@ class LiveWeights:
         self._replaced = True
 
     def _model_digest(self) -> bytes:
-        models = (self._runner.get_model(), self._runner.get_draft_model())
-        return self._digest(
-            [p for model in models if model is not None for p in model.parameters()]
-        )
+        """Empty for the weights as they were loaded. It is part of the keys on disk."""
+        parameters, state, by_model = self._read_models()
+        if by_model == self.as_loaded:
+            return b""
+        # The namespace already covers the state that was loaded.
+        return parameters + (b"" if state == self._loaded_state else state)
+
+    def _read_models(self) -> tuple[bytes, bytes, list[bytes]]:
+        """Digests of all parameters, of all other state, and of each model as a whole."""
+        parameters: list[_Sums] = []
+        state: list[_Sums] = []
+        by_model = []
+        for model in self.models:
+            own, others = named_parameters(model), named_state(model)
+            tensors = own | others
+            sums = dict(zip(tensors, self._checksums(list(tensors.values())), strict=True))
+            parameters += [sums[name] for name in own]
+            state += [sums[name] for name in sorted(others)]
+            names = sorted(tensors)
+            shapes = [(name, tensors[name].dtype, *tensors[name].shape) for name in names]
+            by_model.append(_digest([sums[name] for name in names], str(shapes)))
+        return _digest(parameters), _digest(state), by_model
 
     def _digest_adapters(self) -> None:
         for (
@@ -76,29 +103,37 @@ class LiveWeights:
                 for tensor in (matrices if isinstance(matrices, list) else [matrices])
                 if tensor is not None
             ]
-            self._digests[adapter_id] = self._digest(tensors, f"{self._lora_settings}{parts}")
+            label = f"{self._lora_settings}{parts}"
+            self._digests[adapter_id] = _digest(self._checksums(tensors), label)
 
-    def _digest(self, tensors: list[torch.Tensor], label: str = "") -> bytes:
+    def _checksums(self, tensors: list[torch.Tensor]) -> list[_Sums]:
         """Runs at the speed of the memory that the tensors are in."""
-        digest = hashlib.sha256(label.encode())
-        flat = [_bytes_of(tensor.detach()) for tensor in tensors if not tensor.is_meta]
+        flat = [_bytes_of(tensor.detach()) for tensor in tensors]
+        tables = [_pieces(data) for data in flat]
+        sums = [b""] * len(flat)
         self._device.mark().synchronize()
         for on_gpu in (False, True):
-            if not (own := [data for data in flat if data.is_cuda == on_gpu]):
-                continue
-            tables = []
-            for data in own:
-                whole = len(data) // PAGE_GRAIN * PAGE_GRAIN
-                starts = np.arange(0, whole, _PIECE_BYTES)
-                sizes = np.minimum(_PIECE_BYTES, whole - starts)
-                tables.append(page_table(data.data_ptr() + starts, 0, sizes))
-            if (pages := np.hstack(tables)).size:
-                sums = self._stream.checksum(pages, False) if on_gpu else host.copy_pages(pages)
-                digest.update(sums.tobytes())
-            for data in own:
-                if odd_bytes := len(data) % PAGE_GRAIN:
-                    digest.update(data[-odd_bytes:].cpu().numpy())
-        return digest.digest()
+            if own := [
+                i for i, data in enumerate(flat) if data.is_cuda == on_gpu and tables[i].size
+            ]:
+                pages = np.hstack([tables[i] for i in own])
+                found = self._stream.checksum(pages, False) if on_gpu else host.copy_pages(pages)
+                ends = np.cumsum([tables[i].shape[1] for i in own])
+                for i, part in zip(own, np.split(found, ends[:-1]), strict=True):
+                    sums[i] = part.tobytes()
+        rests = (data[len(data) // PAGE_GRAIN * PAGE_GRAIN :].cpu().numpy() for data in flat)
+        return [(own_sums, rest.tobytes()) for own_sums, rest in zip(sums, rests, strict=True)]
+
+
+def _pieces(data: torch.Tensor) -> Pages:
+    whole = len(data) // PAGE_GRAIN * PAGE_GRAIN
+    starts = np.arange(0, whole, _PIECE_BYTES)
+    return page_table(data.data_ptr() + starts, 0, np.minimum(_PIECE_BYTES, whole - starts))
+
+
+def _digest(tensors: list[_Sums], label: str = "") -> bytes:
+    parts = [label.encode(), *(sums for sums, _ in tensors), *(rest for _, rest in tensors)]
+    return hashlib.sha256(b"".join(parts)).digest()
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,16 +5,19 @@ import os
 from typing import Any
 
 import msgspec
-from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed import get_pp_group, get_tp_group, get_world_group
 from vllm.distributed.kv_transfer.kv_connector.utils import draft_layer_names
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
-from strata_vllm import identity, logger
+from strata_vllm import logger
 from strata_vllm.adapter.reach import data_parallel_sizes, model_runner
 from strata_vllm.adapter.weights import LiveWeights
 from strata_vllm.config import ConfigError, Settings
 from strata_vllm.device import open_device
 from strata_vllm.device.pages import PAGE_GRAIN, PageMap
+from strata_vllm.identity.namespace import open_namespace
+from strata_vllm.identity.rank import Rank
+from strata_vllm.identity.values import Unidentified
 from strata_vllm.protocol import Plan
 from strata_vllm.storage.memory import dram_per_pool
 from strata_vllm.worker.disk import Shelf
@@ -35,13 +38,14 @@ class WorkerAdapter:
         pages, self._layer_index = map_pages(kv_cache_config, caches)
         where = next(iter(caches.values())).device
         device = open_device(where.type, where.index)
+        weights = LiveWeights(model_runner(), vllm_config.lora_config, device, rank)
         namespace = ""
         if settings.disk_path:
+            loaded = weights.models, weights.as_loaded
+            own = Rank(vllm_config, kv_cache_config, caches, replicas, settings.namespace, *loaded)
             try:
-                namespace = identity.namespace(
-                    vllm_config, kv_cache_config, caches, replicas, settings.namespace
-                )
-            except identity.Unidentified as reason:
+                namespace = open_namespace(own, settings.disk_path, get_world_group())
+            except Unidentified as reason:
                 logger.warning("Strata keeps nothing on disk: %s.", reason)
                 settings = msgspec.structs.replace(settings, disk_path=())
         groups = kv_cache_config.kv_cache_groups
@@ -65,7 +69,6 @@ class WorkerAdapter:
         )
         slots = size // slot_bytes(pages)
         shared = _shared_memory(replicas, slots * slot_bytes(pages)) if slots else -1
-        weights = LiveWeights(model_runner(), vllm_config.lora_config, device, rank)
         self.worker = Worker(settings, device, pages, rank, shelf, weights, slots, shared)
         self.worker.warm_up()
 

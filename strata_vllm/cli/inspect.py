@@ -3,6 +3,7 @@
 import time
 from array import array
 from collections import defaultdict
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,9 @@ from strata_vllm.cli.ages import format_age
 from strata_vllm.cli.extents import ExtentFile, Paths, list_files, open_folders
 from strata_vllm.cli.output import AsJson, counted, print_json, print_table, progress, say
 from strata_vllm.config import format_size
+from strata_vllm.storage import manifest
 from strata_vllm.storage.extent import Header
+from strata_vllm.storage.manifest import Manifest
 
 
 @dataclass
@@ -49,8 +52,9 @@ class _Cache:
 
 
 def inspect(paths: Paths, as_json: AsJson = False) -> None:
-    """List the models in a cache, with their bytes, tokens and ages."""
-    files = list_files(open_folders(paths))
+    """List the models in a cache, and what sets a model's namespaces apart."""
+    folders = open_folders(paths)
+    files = list_files(folders)
     caches: defaultdict[str, _Cache] = defaultdict(_Cache)
     with progress("Reading headers", len(files)) as advance:
         for file in files:
@@ -61,8 +65,11 @@ def inspect(paths: Paths, as_json: AsJson = False) -> None:
     models = sorted((cache.summary(now) for cache in caches.values()), key=lambda m: -m["bytes"])
     files = [file for file in files if not file.gone]
     total, unread = sum(file.size for file in files), sum(bool(file.error) for file in files)
+    manifests = manifest.read_all(folder.root for folder in folders)
+    pairs = list(_contrasts(list(manifests.values()), caches.keys()))
     if as_json:
-        print_json({"models": models, "files": len(files), "bytes": total, "unread_files": unread})
+        totals = {"files": len(files), "bytes": total, "unread_files": unread}
+        print_json({"models": models, "differences": [_difference(*p) for p in pairs]} | totals)
         return
     if models:
         titles = "Model", "Namespace", "Files", "Size", "Tokens", "Last used", "Oldest"
@@ -70,6 +77,28 @@ def inspect(paths: Paths, as_json: AsJson = False) -> None:
     say(f"{counted(len(files), 'file')}, {format_size(total)} in all.")
     if unread:
         say(f"{counted(unread, 'file')} could not be read: `strata verify` says why.")
+    for latest, other in pairs:
+        say(f"{latest.model}, as last started: {latest.contrast(other)}")
+
+
+def _contrasts(manifests: list[Manifest], stored: Set[str]) -> Iterator[tuple[Manifest, Manifest]]:
+    """Each model's latest start, with each of its other namespaces that has files."""
+    while manifests:
+        latest = manifests.pop()
+        for other in reversed(manifests):
+            has_other_files = not stored.isdisjoint(set(other.namespaces) - set(latest.namespaces))
+            if has_other_files and latest.is_same_model(other):
+                yield latest, other
+        manifests = [other for other in manifests if not latest.is_same_model(other)]
+
+
+def _difference(latest: Manifest, other: Manifest) -> dict[str, Any]:
+    return {
+        "model": latest.model,
+        "namespace": latest.namespaces[0],
+        "other_namespace": other.namespaces[0],
+        "factors": latest.differences(other),
+    }
 
 
 def _row(model: dict[str, Any]) -> list[str]:

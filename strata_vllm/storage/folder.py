@@ -9,6 +9,7 @@ import contextlib
 import errno
 import fcntl
 import heapq
+import itertools
 import os
 import re
 import threading
@@ -25,6 +26,8 @@ _LOCK_NAME = "strata.lock"
 _LOCK_TIMEOUT_S = 5.0
 LOCK_POLL_S = 0.002
 _TEMPORARY = re.compile(r"(.+)\.[0-9a-f]{16}\.tmp")
+MANIFEST_NAME = "{}.manifest"
+_MANIFEST = re.compile(r"[0-9a-f]{32}\.manifest(\.[0-9a-f]{16}\.tmp)?")
 # What the subfolders and the lock take, and a file's entry in its subfolder.
 FOLDER_OVERHEAD_BYTES = (_BUCKETS + 2) * SECTOR
 _ENTRY_BYTES = 256
@@ -36,6 +39,29 @@ def open_extent(path: Path, flags: int = os.O_RDONLY) -> int:
     if flags & os.O_CREAT:
         _undo_umask(fd, 0o600)
     return fd
+
+
+def manifest_files(root: Path) -> list[tuple[float, int, Path]]:
+    """The time, size and path of each, written or being written."""
+    files = []
+    for entry in _regular_files(root).values():
+        if _MANIFEST.fullmatch(entry.name):
+            with contextlib.suppress(FileNotFoundError):
+                status = entry.stat(follow_symlinks=False)
+                files.append((status.st_mtime, status.st_size, Path(entry.path)))
+    return files
+
+
+def stored_namespaces(roots: Iterable[Path], until: Iterable[str] = ()) -> set[str]:
+    """Those that have files, from names alone. It stops early once one of `until` is found."""
+    found: set[str] = set()
+    for root, bucket in itertools.product(roots, range(_BUCKETS)):
+        with contextlib.suppress(OSError):  # the catalog reports a folder that fails
+            names = _regular_files(root / f"{bucket:02x}")
+            found |= {file_id.namespace for file_id in map(FileId.parse, names) if file_id}
+        if not found.isdisjoint(until):
+            break
+    return found
 
 
 class Folder:
@@ -52,6 +78,7 @@ class Folder:
         self._tokens: list[bytes | None] = [None] * _BUCKETS
         self._temporaries: set[str] = set()
         self._oldest: list[tuple[float, str]] = []
+        self._manifest_bytes = 0
 
     def path(self, name: str) -> Path:
         return self.root / f"{_bucket(name):02x}/{name}"
@@ -81,6 +108,9 @@ class Folder:
     def tidy(self) -> None:
         """Removes what dead writers left, and what exceeds the limit."""
         with self._locked() as lock:
+            manifest_bytes = sum(size + _ENTRY_BYTES for _, size, _ in manifest_files(self.root))
+            self.used += manifest_bytes - self._manifest_bytes
+            self._manifest_bytes = manifest_bytes
             self._make_room(lock, 0)
 
     @contextlib.contextmanager
@@ -175,11 +205,7 @@ class Folder:
                 self._forget(temporary)
 
     def _list(self, bucket: int) -> None:
-        try:
-            with os.scandir(self.root / f"{bucket:02x}") as listing:
-                entries = {e.name: e for e in listing if e.is_file(follow_symlinks=False)}
-        except (FileNotFoundError, NotADirectoryError):
-            entries = {}
+        entries = _regular_files(self.root / f"{bucket:02x}")
         known = self._sizes[bucket]
         for name in known.keys() - entries.keys():
             self._forget(name)
@@ -212,6 +238,14 @@ class Folder:
             self._temporaries.remove(name)
         elif size:
             self._on_change(name, False)
+
+
+def _regular_files(path: Path) -> dict[str, os.DirEntry[str]]:
+    try:
+        with os.scandir(path) as listing:
+            return {entry.name: entry for entry in listing if entry.is_file(follow_symlinks=False)}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
 
 
 def _bucket(name: str) -> int:

@@ -1,14 +1,21 @@
 """KV is reused for the same weights, adapter and inputs, and for nothing else."""
 
+import shutil
+
 import pytest
+import torch
 from huggingface_hub import snapshot_download
+from safetensors.torch import load, load_file, save_file
+from typer.testing import CliRunner
 
 from harness import agree, models
+from strata_vllm.cli import app
 from tests.engine.rows import (
     PROMPT,
     STORED,
     Case,
     Row,
+    ask,
     assert_restores,
     assert_same_without_connector,
     compute,
@@ -30,6 +37,12 @@ def store_afresh(server, earlier, **request):
     assert not any(agree(case.answer, other.answer) for other in earlier)
     assert_restores(server, "dram", case, **request)
     return case
+
+
+def scale_tensor(model, name):
+    file = model / "model.safetensors"
+    weights = load(file.read_bytes())
+    save_file(weights | {name: weights[name] * 0.5}, file)
 
 
 def test_an_adapter_counts_by_its_weights(tmp_path, llama):
@@ -134,15 +147,105 @@ def test_a_hub_model_hits_after_a_restart_offline(tmp_path):
 
 
 @pytest.mark.slow
-def test_dummy_weights_reach_the_disk_only_under_a_namespace(tmp_path, llama):
+def test_dummy_weights_reach_the_disk_and_a_namespace_keeps_them_apart(tmp_path, llama):
     row = Row(llama, tmp_path, ("--load-format", "dummy"))
 
     with row.serve() as server:
-        assert_restores(server, "dram", store(server))
-    assert "Strata keeps nothing on disk" in server.log
-    assert not row.files()
-
-    with row.serve(namespace="dummy-1") as server:
         case = store(server)
     with row.serve(namespace="dummy-1") as server:
+        compute(server, PROMPT)
+    with row.serve() as server:
         assert_restores(server, "disk", case)
+
+
+@pytest.mark.slow
+def test_another_checkpoint_in_the_same_folder_misses(tmp_path):
+    row = Row(models.llama(tmp_path / "model"), tmp_path / "disk")
+    tuned = load_file(models.llama(tmp_path / "tuned", seed=1) / "model.safetensors")
+    torch.save(tuned, row.model / "tuned.pt")
+
+    with row.serve() as server:
+        first = store(server)
+    with row.serve("--load-format", "pt") as server:
+        second = store(server)
+    assert not agree(first.answer, second.answer)
+
+    # The same tensors, from another kind of file.
+    row.model = tmp_path / "tuned"
+    with row.serve() as server:
+        assert_restores(server, "disk", second)
+
+
+@pytest.mark.slow
+def test_files_that_vllm_never_reads_do_not_count_and_a_sharded_copy_hits(tmp_path):
+    row, sharded = Row(models.llama(tmp_path / "model"), tmp_path / "disk"), tmp_path / "sharded"
+    shutil.copytree(row.model, sharded, ignore=shutil.ignore_patterns("*.safetensors"))
+    with row.serve() as server:
+        case = store(server)
+        call = {"method": "save_sharded_state", "kwargs": {"path": str(sharded)}}
+        server.post("/collective_rpc", call)
+
+    for unread in ("optimizer.pt", "training_args.bin", "train.py", "search.index.json"):
+        (sharded / unread).write_text("{}")
+    row.model = sharded
+    with row.serve("--load-format", "sharded_state") as server:
+        assert_restores(server, "disk", case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("args", "env", "named"),
+    [
+        ((), {"VLLM_BATCH_INVARIANT": "1"}, "VLLM_BATCH_INVARIANT (True, not the default)"),
+        (("--no-swa-bounded-replay",), {}, "swa_bounded_replay (False, not the default)"),
+        ((), {"PYTHONHASHSEED": "0"}, "PYTHONHASHSEED ("),
+    ],
+    ids=["variable", "field", "seed"],
+)
+def test_a_switch_is_a_miss_that_the_log_and_inspect_name(tmp_path, llama, args, env, named):
+    row = Row(llama, tmp_path / "disk")
+    with row.serve() as server:
+        store(server)
+    assert "differs from" not in server.log
+
+    row.env = env
+    with row.serve(*args) as server:
+        compute(server, PROMPT)
+    assert named in server.log
+    assert named in CliRunner().invoke(app, ["inspect", str(row.disk)]).output
+
+
+@pytest.mark.slow
+def test_one_stage_s_weights_count_for_both(tmp_path):
+    row = Row(models.llama(tmp_path / "model"), tmp_path / "disk", ("-pp", 2))
+    with row.serve() as server:
+        case = store(server)
+    scale_tensor(row.model, "model.embed_tokens.weight")
+    with row.serve() as server:
+        assert not agree(compute(server, PROMPT), case.answer)
+
+    shards = {(header.namespace, header.shard) for header in row.files().values()}
+    assert (len(shards), len({namespace for namespace, _ in shards})) == (4, 2)
+
+
+@pytest.mark.slow
+def test_a_reload_that_changes_only_a_buffer_misses(tmp_path):
+    row = Row(models.gemma4(tmp_path / "model"), tmp_path / "disk")
+    with row.serve() as server:
+        case = store(server)
+        scale_tensor(row.model, "model.layers.0.layer_scalar")
+        server.post("/collective_rpc", {"method": "reload_weights"})
+        assert not agree(compute(server, PROMPT), case.answer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "qwen3_next", "deepseek", "llava"])
+def test_uninitialised_memory_and_harmless_settings_do_not_count(tmp_path, family):
+    row = Row(getattr(models, family)(tmp_path / "model"), tmp_path / "disk")
+    # glibc fills each new allocation with this byte's complement.
+    row.env = {"MALLOC_PERTURB_": "240"}
+    with row.serve() as server:
+        store(server)
+    row.env = {"MALLOC_PERTURB_": "241", "VLLM_LOGGING_PREFIX": "second"}
+    with row.serve("--max-num-seqs", 3, "--max-model-len", 2048, "--seed", 1) as server:
+        assert ask(server, PROMPT)[1].keys() == {"disk"}

@@ -1,0 +1,1 @@
+"""What makes stored KV reusable. `namespace.py` is the way in."""
