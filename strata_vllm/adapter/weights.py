@@ -36,7 +36,11 @@ class LiveWeights:
         self._loaded_state, self.as_loaded = self._read_models()[1:]
         self._replaced = False
         self._adapters: dict[int, weakref.ref[Any]] = {}
-        call_after(runner, "on_target_weights_replaced", self._on_replaced)
+        call_after(runner, "on_target_weights_replaced", self.doubt)
+        # Training frameworks call this on the model itself, and the runner hears nothing.
+        for model in self.models:
+            if hasattr(model, "load_weights"):
+                call_after(model, "load_weights", self.doubt)
 
     @property
     def models(self) -> list[Any]:
@@ -59,8 +63,10 @@ class LiveWeights:
             self.revision += 1
         return Weights(self._rank, self.revision, dict(self._digests))
 
-    def _on_replaced(self, result: None) -> None:
+    def doubt(self, result: Any = None) -> Any:
+        """Has the next `changes` check the model. Passes a hooked method's result on."""
         self._replaced = True
+        return result
 
     def _model_digest(self) -> bytes:
         """Empty for the weights as they were loaded. It is part of the keys on disk."""

@@ -18,7 +18,7 @@ from strata_vllm.device.pages import PAGE_GRAIN, PageMap
 from strata_vllm.identity.namespace import open_namespace
 from strata_vllm.identity.rank import Rank
 from strata_vllm.identity.values import Unidentified
-from strata_vllm.protocol import Plan
+from strata_vllm.protocol import Plan, Survey
 from strata_vllm.storage.memory import dram_per_pool
 from strata_vllm.worker.disk import Shelf
 from strata_vllm.worker.worker import Worker, slot_bytes
@@ -76,9 +76,14 @@ class WorkerAdapter:
         drafts = draft_layer_names(vllm_config)
         self._model_layers = {at for name, at in self._layer_index.items() if name not in drafts}
         self._unfenced: set[int] = set()
+        self._weights, self._has_moved_kv = weights, False
         self._hooks_fire = _all_have_hooks(vllm_config, self._layer_index.keys() - drafts)
 
     def begin(self, plan: Plan) -> None:
+        if not self._has_moved_kv and any(not isinstance(job, Survey) for job in plan.jobs):
+            # Whoever replaces weights before the first request has no cache to reset.
+            self._has_moved_kv = True
+            self._weights.doubt()
         self.worker.begin(plan)
         self._unfenced = set(self._model_layers) if self.worker.loading_layerwise else set()
 

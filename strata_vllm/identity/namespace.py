@@ -23,6 +23,7 @@ def open_namespace(rank: Rank, paths: Sequence[str], world: Any) -> str:
     identity, manifests = digest(factors), manifest.read_all(roots)
     known = manifests[identity].namespaces if identity in manifests else []
     # Ranks on other machines may see other folders.
+    namespaces: list[str]
     namespaces = next((n for n in _gather(world, known) if len(n) == world.world_size), [])
     stored = stored_namespaces(roots, until=namespaces)
     if not namespaces:

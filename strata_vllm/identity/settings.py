@@ -19,7 +19,7 @@ from vllm.config import ModelConfig, SpeculativeConfig
 from strata_vllm.identity.classification import COUNTED, HARMLESS, OTHER_VARIABLES, ROUNDING
 from strata_vllm.identity.values import digest, plain
 
-# These choose their frequencies without regard to max_model_len.
+# These choose their frequencies without regard to max_model_len. The migration relies on this list.
 _FIXED_ROPE = {"default", "linear", "llama3", "yarn", "deepseek_yarn", "mrope"}
 _CONFIGS = {owner for table in (COUNTED, ROUNDING, *HARMLESS.values()) for owner in table}
 

@@ -1,6 +1,7 @@
 """`inspect`, `verify` and `clear`."""
 
 import errno
+import itertools
 import os
 import random
 import threading
@@ -10,6 +11,7 @@ import pytest
 
 from strata_vllm.cli import verify
 from strata_vllm.device.pages import SECTOR
+from strata_vllm.storage import manifest
 from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES, Folder
 from tests.fixtures.extents import FORMAT_1, describe, flip, make_newer, store
 
@@ -50,6 +52,36 @@ def test_inspect_counts_tokens_once_over_shards_groups_overlaps_and_drives(
     assert (report["models"][1]["tokens"], report["bytes"]) == (16, size + other.stat().st_size)
     row = strata("inspect", *roots).splitlines()[1].split()
     assert row[-5:] == ["128", "2h", "ago", "3d", "ago"]
+
+
+def test_inspect_names_what_sets_a_model_s_latest_start_apart(strata, folder):
+    def start(name, model, has_files=True, **factors):
+        namespace = describe(model=name).namespace
+        manifest.write(folder.root, namespace, manifest.Manifest(model, [namespace], factors))
+        os.utime(folder.root / f"{namespace}.manifest", (next(clock),) * 2)
+        if has_files:
+            store(folder, describe(model=name))
+        return namespace
+
+    clock = itertools.count(1)
+    copied = start("copied", "/old/path", weights="1", vllm="0.36.0")
+    start("emptied", "org/a", has_files=False, weights="2")
+    latest = start("latest", "org/a", has_files=False, weights="1", vllm="0.36.1", seed=HOSTILE)
+    start("unrelated", "org/b", weights="3")
+    (folder.root / f"{'0' * 32}.manifest").write_text('{"model": "org/a", "namespaces": []}')
+
+    assert strata("inspect", folder.root, "--json")["differences"] == [
+        {
+            "model": "org/a",
+            "namespace": latest,
+            "other_namespace": copied,
+            "factors": {"seed": [HOSTILE, None], "vllm": ["0.36.1", "0.36.0"]},
+        }
+    ]
+    assert strata("inspect", folder.root).splitlines()[-1] == (
+        f"org/a, as last started: {latest[:8]} differs from {copied[:8]} in: "
+        f"seed ({ESCAPED}, not the default); vllm (0.36.1, not 0.36.0)."
+    )
 
 
 def test_inspect_and_verify_change_nothing(strata, folder):

@@ -9,7 +9,9 @@ from safetensors.torch import load, load_file, save_file
 from typer.testing import CliRunner
 
 from harness import agree, models
+from harness.strata import settle
 from strata_vllm.cli import app
+from tests.engine.extended import EXTENSIONS, TRAINER
 from tests.engine.rows import (
     PROMPT,
     STORED,
@@ -20,6 +22,7 @@ from tests.engine.rows import (
     assert_same_without_connector,
     compute,
     empty_gpu_unnoticed,
+    recompute,
     store,
 )
 
@@ -208,8 +211,8 @@ def test_a_switch_is_a_miss_that_the_log_and_inspect_name(tmp_path, llama, args,
         store(server)
     assert "differs from" not in server.log
 
-    row.env = env
-    with row.serve(*args) as server:
+    row.env = env | EXTENSIONS
+    with row.serve(*args, *TRAINER) as server:
         compute(server, PROMPT)
     assert named in server.log
     assert named in CliRunner().invoke(app, ["inspect", str(row.disk)]).output
@@ -247,5 +250,34 @@ def test_uninitialised_memory_and_harmless_settings_do_not_count(tmp_path, famil
     with row.serve() as server:
         store(server)
     row.env = {"MALLOC_PERTURB_": "241", "VLLM_LOGGING_PREFIX": "second"}
-    with row.serve("--max-num-seqs", 3, "--max-model-len", 2048, "--seed", 1) as server:
+    with row.serve("--max-num-seqs", 3, "--seed", 1) as server:
         assert ask(server, PROMPT)[1].keys() == {"disk"}
+
+
+@pytest.mark.slow
+def test_weights_that_are_replaced_behind_vllm_s_back_get_keys_of_their_own(tmp_path, llama):
+    """With prefix caching off, plain vLLM needs no reset after an update."""
+    row = Row(llama, tmp_path / "disk", (*TRAINER, "--no-enable-prefix-caching"), EXTENSIONS)
+    with row.serve() as server:
+        loaded = store(server)
+
+    with row.serve() as server:
+        server.post("/collective_rpc", {"method": "double_embeddings"})
+        doubled = server.complete(PROMPT)
+        assert not agree(doubled, loaded.answer)
+
+        settle(server)
+        pushed = {"folder": str(models.llama(tmp_path / "pushed", seed=1))}
+        server.post("/collective_rpc", {"method": "push_weights", "kwargs": pushed})
+        answer = server.complete(PROMPT)
+        assert agree(answer, recompute(server, PROMPT))
+        assert not agree(answer, doubled)
+
+
+@pytest.mark.slow
+def test_a_replica_with_adapters_and_more_engines_hits(tmp_path, llama):
+    row = Row(llama, tmp_path / "disk")
+    with row.serve() as server:
+        case = store(server)
+    with row.serve("--enable-lora", "--data-parallel-size", 2) as server:
+        assert_restores(server, "disk", case, dp_rank=1)

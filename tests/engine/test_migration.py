@@ -3,7 +3,6 @@
 The fixture holds that release's package, less its command line.
 """
 
-import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -12,16 +11,17 @@ import pytest
 
 from harness import agree, models
 from harness.strata import settle, strata
+from tests.engine.extended import EXTENSIONS
 from tests.engine.rows import PROMPT, BriefServer, Row, ask, assert_restores, compute, store
 
-HERE = Path(__file__).parent
+FIRST_RELEASE = Path(__file__).parent.parent / "fixtures/strata_vllm-0.1.0.zip"
 
 
 @pytest.fixture(scope="module")
 def first_release(tmp_path_factory):
     """Gives a row's twin whose servers run the first release."""
     package = tmp_path_factory.mktemp("first_release")
-    shutil.unpack_archive(HERE.parent / "fixtures/strata_vllm-0.1.0.zip", package)
+    shutil.unpack_archive(FIRST_RELEASE, package)
     return lambda row: replace(row, env=row.env | {"PYTHONPATH": str(package)})
 
 
@@ -31,9 +31,8 @@ def contents(row):
 
 def serve_as_under_ray(row):
     config = strata(dram_size="256MiB", disk_path=row.disk)
-    config["kv_connector_module_path"] = "renamed_instance"
-    paths = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
-    return BriefServer(row.model, config, row.args, {"PYTHONPATH": paths})
+    config["kv_connector_module_path"] = "server_extensions"
+    return BriefServer(row.model, config, row.args, EXTENSIONS)
 
 
 def test_the_model_an_adapter_and_updated_weights_all_hit(tmp_path, llama, first_release):

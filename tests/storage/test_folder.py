@@ -11,7 +11,7 @@ import pytest
 
 from strata_vllm.config import MIB
 from strata_vllm.storage import folder as folder_module
-from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES, Folder
+from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES, Folder, stored_namespaces
 from tests.fixtures.extents import describe, file_bytes, make_newer, store
 
 SMALL = file_bytes(describe())
@@ -244,3 +244,24 @@ def test_a_folder_that_was_removed_whole_is_made_again(folder):
     folder.root.rename(folder.root.with_name("gone"))
     path = store(folder, describe(9))
     assert (folder.names(), folder.used) == ([path.name], room_for(1))
+
+
+def test_manifests_count_against_the_budget(folder):
+    folder.limit = room_for(3)
+    paths = fill(folder, 3)
+    (manifest := folder.root / f"{'0' * 32}.manifest").write_text("{}")
+    folder.tidy()
+    assert present([manifest, *paths]) == [True, False, True, True]
+
+    manifest.unlink()
+    folder.tidy()
+    assert folder.used == room_for(2)
+
+
+def test_the_search_for_namespaces_stops_at_the_one_that_is_wanted(folder, tmp_path):
+    headers = [describe(number, model=str(number)) for number in range(8)]
+    first = min((store(folder, header).parent, header.namespace) for header in headers)[1]
+    roots = [tmp_path / "missing", folder.root]
+
+    assert stored_namespaces(roots) == {header.namespace for header in headers}
+    assert {first} <= stored_namespaces(roots, until=[first]) < stored_namespaces(roots)
