@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import shutil
+import sys
 import typing
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -351,26 +352,33 @@ def test_one_rank_that_cannot_be_identified_keeps_all_off_the_disk(llama, monkey
     assert ["set PYTHONHASHSEED" in result for result in on_ranks(setups)] == [True, True]
 
 
-def test_remote_code_counts_if_vllm_runs_it(copy):
+@pytest.mark.parametrize(
+    ("kind", "trusted", "counts"),
+    [("AutoProcessor", True, True), ("AutoProcessor", False, False), ("AutoModel", True, False)],
+)
+def test_remote_code_counts_if_vllm_runs_it(copy, kind, trusted, counts):
     (copy / "custom.py").write_text("from .helper import SCALE")
     (copy / "helper.py").write_text("SCALE = 1")
-    overrides = {"hf_overrides": {"auto_map": {"AutoProcessor": "custom.Processor"}}}
-    setups = Setup(copy, overrides), Setup(copy, overrides | {"trust_remote_code": True})
-    before = [setup.namespace() for setup in setups]
+    args = {"hf_overrides": {"auto_map": {kind: "custom.Class"}}, "trust_remote_code": trusted}
+    before = Setup(copy, args).namespace()
     (copy / "helper.py").write_text("SCALE = 2")
 
-    assert [s.namespace() == b for s, b in zip(setups, before, strict=True)] == [True, False]
+    assert (Setup(copy, args).namespace() != before) == counts
 
 
-def test_the_code_of_a_plugin_s_layer_counts(llama, tmp_path, monkeypatch):
-    source = tmp_path / "strata_test_layer.py"
-    source.write_text("import torch\nclass Layer(torch.nn.Module): scale = 1")
-    monkeypatch.syspath_prepend(tmp_path)
-    setup = Setup(llama, modules=(__import__(source.stem).Layer(),))
-    before = setup.namespace()
-    source.write_text(source.read_text().replace("1", "2"))
+def test_the_code_of_a_layer_from_the_model_s_folder_counts(llama, tmp_path, monkeypatch):
+    script, helper = tmp_path / "modeling.py", tmp_path / "helper.py"
+    script.write_text("from .helper import SCALE")
+    helper.write_text("SCALE = 1")
+    name = "transformers_modules.tiny.modeling"
+    monkeypatch.setitem(sys.modules, name, SimpleNamespace(__file__=str(script)))
+    setup = Setup(llama, modules=(type("Layer", (torch.nn.Module,), {"__module__": name})(),))
+    namespaces = {setup.namespace()}
+    for file in (script, helper):
+        file.write_text(f"{file.read_text()}\nSCALE *= 2")
+        namespaces.add(setup.namespace())
 
-    assert setup.namespace() != before
+    assert len(namespaces) == 3
 
 
 def test_the_quantization_method_s_file_counts(copy):

@@ -47,19 +47,24 @@ def _layer_code(models: list[Any]) -> Iterator[Path]:
     """Of the layers that plugins, transformers or the model's own folder supply."""
     classes = {type(module) for model in models for module in model.modules()}
     for name in {base.__module__ for cls in classes for base in cls.__mro__}:
-        file = getattr(sys.modules.get(name), "__file__", None)
-        if file and name.partition(".")[0] not in _KNOWN_PACKAGES | sys.stdlib_module_names:
-            yield Path(file)
+        package, file = name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None)
+        if file and package not in _KNOWN_PACKAGES | sys.stdlib_module_names:
+            yield from _with_imports(file) if package == "transformers_modules" else [Path(file)]
 
 
 def _remote_code(model: Any, processors: list[Path]) -> Iterator[Path]:
-    """The scripts that an `auto_map` names, and those that they import."""
+    """Of the config and the processors. vLLM may have layers of its own, and never run the rest."""
     if not model.trust_remote_code:
         return
     for config in (model.hf_config.to_dict(), *(json.loads(p.read_bytes()) for p in processors)):
-        for reference in (config.get("auto_map") or {}).values():
-            for script in _find(model, f"{str(reference).rpartition('.')[0]}.py"):
-                yield from map(Path, [script, *get_relative_import_files(script)])
+        for kind, reference in (config.get("auto_map") or {}).items():
+            if kind.endswith(("Config", "Processor", "FeatureExtractor")):
+                for script in _find(model, f"{str(reference).rpartition('.')[0]}.py"):
+                    yield from _with_imports(script)
+
+
+def _with_imports(script: str | Path) -> Iterator[Path]:
+    return map(Path, [script, *get_relative_import_files(script)])
 
 
 def _find(model: Any, *names: str) -> list[Path]:

@@ -54,7 +54,7 @@ _RESOLVED = """worker_cls all2all_backend enable_expert_parallel mori_ep_v2 flas
     linear_backend moe_backend monokernel sparse_indexer_topk_backend backend prefill_backend
     ssu_algorithm enable_stochastic_rounding stochastic_rounding_philox_rounds
     mm_encoder_attn_backend canvas_length model_options draft_tensor_parallel_size
-    draft_decode_context_parallel_size"""
+    draft_decode_context_parallel_size speculator_options"""
 # These do not show that the server computes anything in another way.
 _INCIDENTAL = "VLLM_PLUGINS TRITON_F32_DEFAULT"
 _COUNTED = f"{_MODEL} {_CACHE} {_ATTENTION} {_PARALLEL} {_MEDIA} {_IMPLIED}"
