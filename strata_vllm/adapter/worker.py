@@ -5,17 +5,20 @@ import os
 from typing import Any
 
 import msgspec
-from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed import get_pp_group, get_tp_group, get_world_group
 from vllm.distributed.kv_transfer.kv_connector.utils import draft_layer_names
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
-from strata_vllm import identity, logger
+from strata_vllm import logger
 from strata_vllm.adapter.reach import data_parallel_sizes, model_runner
 from strata_vllm.adapter.weights import LiveWeights
 from strata_vllm.config import ConfigError, Settings
 from strata_vllm.device import open_device
 from strata_vllm.device.pages import PAGE_GRAIN, PageMap
-from strata_vllm.protocol import Plan
+from strata_vllm.identity.namespace import open_namespace
+from strata_vllm.identity.rank import Rank
+from strata_vllm.identity.values import Unidentified
+from strata_vllm.protocol import Plan, Survey
 from strata_vllm.storage.memory import dram_per_pool
 from strata_vllm.worker.disk import Shelf
 from strata_vllm.worker.worker import Worker, slot_bytes
@@ -35,13 +38,14 @@ class WorkerAdapter:
         pages, self._layer_index = map_pages(kv_cache_config, caches)
         where = next(iter(caches.values())).device
         device = open_device(where.type, where.index)
+        weights = LiveWeights(model_runner(), vllm_config.lora_config, device, rank)
         namespace = ""
         if settings.disk_path:
+            loaded = weights.models, weights.as_loaded
+            own = Rank(vllm_config, kv_cache_config, caches, replicas, settings.namespace, *loaded)
             try:
-                namespace = identity.namespace(
-                    vllm_config, kv_cache_config, caches, replicas, settings.namespace
-                )
-            except identity.Unidentified as reason:
+                namespace = open_namespace(own, settings.disk_path, get_world_group())
+            except Unidentified as reason:
                 logger.warning("Strata keeps nothing on disk: %s.", reason)
                 settings = msgspec.structs.replace(settings, disk_path=())
         groups = kv_cache_config.kv_cache_groups
@@ -65,16 +69,20 @@ class WorkerAdapter:
         )
         slots = size // slot_bytes(pages)
         shared = _shared_memory(replicas, slots * slot_bytes(pages)) if slots else -1
-        weights = LiveWeights(model_runner(), vllm_config.lora_config, device, rank)
         self.worker = Worker(settings, device, pages, rank, shelf, weights, slots, shared)
 
         # A drafter's layers run after `end_forward`, which fences whatever is left.
         drafts = draft_layer_names(vllm_config)
         self._model_layers = {at for name, at in self._layer_index.items() if name not in drafts}
         self._unfenced: set[int] = set()
+        self._weights, self._has_moved_kv = weights, False
         self._hooks_fire = _all_have_hooks(vllm_config, self._layer_index.keys() - drafts)
 
     def begin(self, plan: Plan) -> None:
+        if not self._has_moved_kv and any(not isinstance(job, Survey) for job in plan.jobs):
+            # Whoever replaces weights before the first request has no cache to reset.
+            self._has_moved_kv = True
+            self._weights.doubt()
         self.worker.begin(plan)
         self._unfenced = set(self._model_layers) if self.worker.loading_layerwise else set()
 
