@@ -85,6 +85,15 @@ class Write(Job):
     sources: list[int]
     from_gpu: bool
     used_at: float
+    # By `Erased.source`, the last erasure that the scheduler had obeyed. A later one stops this.
+    erasures_obeyed: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Erase(Job):
+    """Erases this server's namespace, for its replicas too. It ends once that is on record."""
+
+    token: bytes
 
 
 @dataclass(slots=True)
@@ -137,6 +146,19 @@ class Lost:
 
 
 @dataclass(slots=True)
+class Erased:
+    """Somebody has erased what was last used before a time. It follows its files' `Lost`s."""
+
+    # The shard and the folder that saw the record.
+    source: str
+    number: int
+    before: float
+
+
+FileNews = Found | Lost | Erased
+
+
+@dataclass(slots=True)
 class Weights:
     """A rank's weights: a digest by adapter id, empty for the model as it was loaded."""
 
@@ -149,7 +171,7 @@ class Weights:
 @dataclass(slots=True)
 class Report:
     done: list[Done] = field(default_factory=list)
-    files: list[Found | Lost] = field(default_factory=list)
+    files: list[FileNews] = field(default_factory=list)
     weights: list[Weights] = field(default_factory=list)
     steps: list[tuple[int, float]] = field(default_factory=list)  # tokens, seconds
     counts: Counts = field(default_factory=new_counts)
@@ -189,6 +211,6 @@ class Hello:
     slot_bytes: int
     disk_bytes: int
     groups: dict[int, GroupCost]
-    files: list[Found | Lost] = field(default_factory=list)
+    files: list[FileNews] = field(default_factory=list)
     # For the log: how each folder is reached, and why.
     io_paths: str = ""

@@ -6,6 +6,8 @@ Everything here leans on vLLM's internals, and is why the tested version is chec
 import functools
 import inspect
 import os
+import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -71,6 +73,20 @@ class EngineState:
     def clearing_for_pause(self) -> bool:
         """The caches are being reset by a pause or a sleep, and not by an operator's call."""
         return any(frame.function == "_reset_caches" for frame in inspect.stack(0))
+
+    def wake_every(self, seconds: float) -> bool:
+        """Has an idle engine ask the connector for work that often. False if it has no loop."""
+        from vllm.v1.engine import EngineCoreRequestType
+
+        def wake() -> None:
+            while True:
+                time.sleep(seconds)
+                if self._engine.input_queue.empty():
+                    self._engine.input_queue.put((EngineCoreRequestType.WAKEUP, None))
+
+        if has_loop := hasattr(self._engine, "run_busy_loop"):
+            threading.Thread(target=wake, name="strata-heartbeat", daemon=True).start()
+        return has_loop
 
     def has_computed_tokens(self, request_id: str) -> bool:
         """Also of a finished request whose blocks vLLM still holds for a connector."""

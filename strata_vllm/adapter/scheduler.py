@@ -1,5 +1,6 @@
 """vLLM's requests, block pool and steps, as the planner sees them."""
 
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,13 +22,15 @@ from strata_vllm.scheduler.shape import Engine, Group, Sequence
 
 # A decoding request fills a block only now and then, so it is looked at every so many steps.
 _DECODE_SWEEP_STEPS = 64
+# An idle engine with a disk tier steps this often, since news of an erasure travels with steps.
+_HEARTBEAT_S = 0.5
 _STORE_LIMITS = "max_offload_tokens", "lmcache.max_offload_tokens"
 _SOURCES = {"dram": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
 
 
 class VllmPool:
-    def __init__(self, manager: Any) -> None:
-        self._pool = manager.block_pool
+    def __init__(self, manager: Any, requests: dict[str, tuple[Any, Sequence]]) -> None:
+        self._pool, self._requests = manager.block_pool, requests
         self._managers = manager.coordinator.single_type_managers
 
     def blocks(self, request_id: str, group: int, first: int, stop: int) -> list[int]:
@@ -46,6 +49,12 @@ class VllmPool:
     def forget_all(self) -> None:
         self._pool.evict_blocks({b.block_id for b in self._pool.blocks if b.block_hash})
 
+    def isolate(self, request_id: str) -> None:
+        request = self._requests[request_id][0]
+        request.cache_salt = os.urandom(16).hex()
+        request.block_hashes.clear()
+        request.update_block_hashes()
+
     def forget_unscheduled(self, scheduled: Iterable[str]) -> None:
         """Drops the hashes that this step gave to blocks which none of its requests holds.
 
@@ -63,6 +72,7 @@ class VllmPool:
 class SchedulerAdapter:
     planner: Planner
     events: Events | None = None
+    _has_heartbeat = False
 
     def __init__(
         self, settings: Settings, vllm_config: Any, kv_cache_config: Any, manager: Any
@@ -71,9 +81,9 @@ class SchedulerAdapter:
         self._managers = manager.coordinator.single_type_managers
         self._engine = _describe(vllm_config, kv_cache_config, self._managers)
         self._groups = {group.id: group for group in self._engine.groups}
-        self._pool = VllmPool(manager)
         self._hash_algorithm = vllm_config.cache_config.prefix_caching_hash_algo
         self.requests: dict[str, tuple[Any, Sequence]] = {}
+        self._pool = VllmPool(manager, self.requests)
         self._may_load: set[str] = set()
         self._hits: dict[str, int] = {}
         self._adapter_ids: dict[tuple[str, str], int] = {}
@@ -95,6 +105,8 @@ class SchedulerAdapter:
             self.planner = Planner(self._settings, self._engine, self._pool, ranked)
             # One step at once, so that the gauges and the KV events show what the disk holds.
             self.planner.surveys.send()
+            if self.planner.tiers.room.disk_bytes:
+                self._has_heartbeat = self._engine_state.wake_every(_HEARTBEAT_S)
             logger.info("Strata: %s", _summary(self._settings, self._engine, self.planner, ranked))
             if envs.VLLM_USE_RUST_FRONTEND:
                 logger.warning(
@@ -131,7 +143,7 @@ class SchedulerAdapter:
             may_hit = True
         else:
             self._catch_up()
-            may_hit = self.planner.arrive(sequence)
+            may_hit = self._arrive(sequence)
         if may_hit and self._settings.layerwise != "always":
             self._may_load.add(sequence.id)
 
@@ -202,6 +214,9 @@ class SchedulerAdapter:
         """vLLM asks once more after SIGTERM, and then steps until there is none or time is up."""
         if self._engine_state.stopping:
             self.planner.tiers.prepare_to_stop()
+        overdue = self._has_heartbeat and self.planner.idle_s > _HEARTBEAT_S / 2
+        if overdue and not self._engine_state.paused:
+            return True
         return self.planner.busy or bool(self.events and self.events.behind)
 
     def finish(self, request: Any) -> None:
@@ -224,13 +239,22 @@ class SchedulerAdapter:
 
     def reset(self) -> None:
         # A pause clears caches in case the weights change, and a file's keys cover its weights.
-        self.planner.clear(keep_disk=self._engine_state.clearing_for_pause)
+        if self._engine_state.clearing_for_pause:
+            self.planner.clear_dram()
+        else:
+            self.planner.erase_all()
 
     def _catch_up(self) -> None:
         if self._arrived_while_paused and not self._engine_state.paused:
             for sequence in self._arrived_while_paused.values():
-                self.planner.arrive(sequence)
+                self._arrive(sequence)
             self._arrived_while_paused.clear()
+
+    def _arrive(self, sequence: Sequence) -> bool:
+        # After a pause, or in an engine with no loop, the folder may have been erased unheard.
+        if self.planner.tiers.room.disk_bytes and self.planner.idle_s > 3 * _HEARTBEAT_S:
+            self.planner.surveys.send_for_all()
+        return self.planner.arrive(sequence)
 
     def _doubt_step(self, computes: bool) -> None:
         """With fault tolerance the engine outlives a step that fails, and leaves garbage behind."""

@@ -1,5 +1,7 @@
 """`strata clear`."""
 
+import itertools
+import os
 import time
 from collections import defaultdict
 from typing import Annotated
@@ -10,11 +12,10 @@ from strata_vllm.cli.ages import parse_age
 from strata_vllm.cli.extents import ExtentFile, Paths, list_files, open_folders
 from strata_vllm.cli.output import AsJson, Failure, counted, print_json, print_table, progress, say
 from strata_vllm.config import format_size
+from strata_vllm.storage import manifest
 from strata_vllm.storage.extent import MAX_MODEL_NAME, NewerFormat
-from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES, LOCK_POLL_S, Folder
+from strata_vllm.storage.folder import Folder
 
-# A server's writes wait for the folder's lock, so it is held for a few files at a time.
-_BATCH = 16
 _LEAST_NAMESPACE_DIGITS = 8
 
 
@@ -31,17 +32,19 @@ def clear(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Remove all of a cache, one model, or what is old. Safe beside a running server."""
+    """Erase all of a cache, one model, or what is old, in running servers too."""
     before = float("inf") if older_than is None else time.time() - parse_age(older_than)
     folders = open_folders(paths)
     files = list_files(folders)
-    names = _model_names(files)
+    names, namespaces = _model_names(folders, files), {""}
     if model is not None:
         namespaces = _namespaces_of(model, names)
         files = [file for file in files if file.id.namespace in namespaces]
     files = [file for file in files if file.used_at < before]
-    removed = [f for f in files if not _is_newer(f)] if dry_run else _remove(folders, files)
-    newer = sum(map(_is_newer, files))
+    if not dry_run:
+        _erase(folders, namespaces, before, len(files))
+    removed = [file for file in files if not _is_newer(file)]
+    newer = len(files) - len(removed)
 
     sizes = defaultdict(list)
     for file in removed:
@@ -71,12 +74,15 @@ def _is_newer(file: ExtentFile) -> bool:
     return not file.header() and isinstance(file.error, NewerFormat)
 
 
-def _model_names(files: list[ExtentFile]) -> dict[str, str]:
+def _model_names(folders: list[Folder], files: list[ExtentFile]) -> dict[str, str]:
     """By namespace. A damaged file goes with its model, since its name has the namespace."""
     names: dict[str, str] = {}
     for file in files:
         if file.id.namespace not in names and (header := file.header()):
             names[file.id.namespace] = header.model
+    # A running server may hold a model that has no file yet.
+    for known in manifest.read_all(folder.root for folder in folders).values():
+        names = dict.fromkeys(known.namespaces, known.model) | names
     return names
 
 
@@ -93,18 +99,13 @@ def _namespaces_of(model: str, names: dict[str, str]) -> set[str]:
     return found
 
 
-def _remove(folders: list[Folder], files: list[ExtentFile]) -> list[ExtentFile]:
-    removed = []
-    with progress("Removing", len(files)) as advance:
-        for folder in folders:
-            # Tails first, so that an interrupted run leaves prefixes that still hit.
-            own = sorted((f for f in files if f.folder is folder), key=lambda file: file.used_at)
-            for at in range(0, len(own), _BATCH):
-                batch = {str(file.id): file for file in own[at : at + _BATCH]}
-                removed += [batch[name] for name in folder.remove(batch)]
-                advance(len(batch))
-                time.sleep(2 * LOCK_POLL_S)
-            # What dead writers left holds KV too. A folder that is no cache gets no lock file.
-            if folder.used > FOLDER_OVERHEAD_BYTES:
-                folder.tidy()
-    return removed
+def _erase(folders: list[Folder], namespaces: set[str], before: float, files: int) -> None:
+    # A folder that is no cache gets no lock file.
+    caches, token = [folder for folder in folders if folder.is_cache], os.urandom(8)
+    # All records first, so that running servers need not wait for the files to go.
+    for folder, namespace in itertools.product(caches, namespaces):
+        folder.start_erasure(token, namespace, before)
+    with progress("Removing", files) as advance:
+        for folder in caches:
+            folder.finish_erasures(advance)
+            folder.tidy()  # what dead writers left holds KV too

@@ -2,11 +2,22 @@
 
 import contextlib
 import gc
+import math
+import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from strata_vllm.config import MIB, Settings
-from strata_vllm.protocol import Found, Hello, Lost, Plan, Report, Survey, new_counts
+from strata_vllm.protocol import (
+    Erase,
+    Erased,
+    FileNews,
+    Hello,
+    Plan,
+    Report,
+    Survey,
+    new_counts,
+)
 from strata_vllm.scheduler import cohorts
 from strata_vllm.scheduler.costs import Costs
 from strata_vllm.scheduler.flat import Flat
@@ -218,6 +229,11 @@ class Planner:
         """Whether steps must go on with no request, since results travel only with steps."""
         return bool(self.jobs or self.saves.pinned_blocks or self.jobs.plan.deletes)
 
+    @property
+    def idle_s(self) -> float:
+        """Since the last step. The workers' news of the folder is as old."""
+        return self._clock() - self._planned_at
+
     def doubt_step(self) -> None:
         """Holds saves back until this step has reported, since it or a load in it may fail."""
         job = Survey(check_weights=False)
@@ -233,12 +249,27 @@ class Planner:
             self._gpu.forget_all()
             self.saves.drop_held(cause)
 
-    def clear(self, keep_disk: bool = False) -> None:
+    def clear_dram(self) -> None:
         self.saves.drop_held("reset")
-        if keep_disk:
-            self.tiers.clear_dram()
-        else:
-            self.tiers.clear()
+        self.tiers.clear_dram()
+
+    def erase_all(self) -> None:
+        """Erases both tiers, for the replicas that share the folder too."""
+        self.tiers.clear()
+        self._erase(math.inf, self._live)
+        if self.tiers.room.disk_bytes:
+            self.jobs.send(Erase(os.urandom(8)), lambda ok: None)
+
+    def _erase(self, before: float, requests: Iterable[Sequence]) -> None:
+        """Those of the requests that came before then go on, and leave nothing behind."""
+        if before == math.inf:
+            self.saves.drop_held("reset")
+        self.tiers.erase(before)
+        self._gpu.forget_all()
+        for sequence in requests:
+            if sequence.arrived_at < before:
+                sequence.store_tokens = 0
+                self._gpu.isolate(sequence.id)
 
     def _limit(self, tokens: int) -> int:
         return self._engine.align(tokens - self._engine.reserved_tokens)
@@ -305,10 +336,16 @@ class Planner:
         self._identify(sequence)
         self._visit(sequence, self._match(sequence, 0, self._limit(sequence.prompt_tokens)))
 
-    def _hear_files(self, files: list[Found | Lost]) -> None:
+    def _hear_files(self, files: list[FileNews]) -> None:
         now = self._clock()
         for news in files:
-            self.tiers.hear(news, now)
+            if isinstance(news, Erased):
+                # A request that is waiting for this very news has computed nothing yet.
+                self._erase(news.before, self._live.keys() - self.surveys.waiting.keys())
+                obeyed = self.tiers.erasures_obeyed
+                self.tiers.erasures_obeyed = obeyed | {news.source: news.number}
+            else:
+                self.tiers.hear(news, now)
 
 
 @contextlib.contextmanager

@@ -69,6 +69,9 @@ class GpuPool(Protocol):
     def forget_all(self) -> None:
         """Empties the GPU's prefix cache. Running requests keep their blocks."""
 
+    def isolate(self, request_id: str) -> None:
+        """Keeps other requests from ever hitting the blocks that this one goes on to cache."""
+
 
 @dataclass(slots=True, eq=False)
 class Sequence:

@@ -13,7 +13,7 @@ class Surveys:
     def __init__(self, jobs: Jobs, on_news: Callable[[Sequence], None]) -> None:
         self._jobs, self._on_news = jobs, on_news
         self.waiting: dict[Sequence, int] = {}
-        self._answered = self._of_weights = 0
+        self._answered = self._for_all = 0
         self._weights_in_doubt = False
 
     def send(self, check_weights: bool = False) -> int:
@@ -26,6 +26,10 @@ class Surveys:
         job = Survey(check_weights)
         return self._jobs.send(job, end)
 
+    def send_for_all(self, check_weights: bool = False) -> None:
+        """Its answer can take stored blocks away, so even a request that has them all waits."""
+        self._for_all = self.send(check_weights)
+
     def doubt_weights(self) -> None:
         """The GPU's cache was reset, as it is around new weights: check them before any reuse."""
         self._weights_in_doubt = True
@@ -33,13 +37,13 @@ class Surveys:
     def check_doubted_weights(self) -> None:
         if self._weights_in_doubt:
             self._weights_in_doubt = False
-            self._of_weights = self.send(check_weights=True)
+            self.send_for_all(check_weights=True)
 
     def hold(self, sequence: Sequence, survey: int, incomplete: bool) -> bool:
         """Has a new request wait for the survey, or an open one, if that could change its match."""
-        survey = max(survey, self._of_weights, next(reversed(self.waiting.values()), 0))
+        survey = max(survey, self._for_all, next(reversed(self.waiting.values()), 0))
         # With the whole prompt at hand, news from the folder can add nothing.
-        needs_news = incomplete or self._of_weights > self._answered
+        needs_news = incomplete or self._for_all > self._answered
         # vLLM lets no request wait that may not load.
         if survey > self._answered and needs_news and sequence.may_load:
             self.waiting[sequence] = survey

@@ -61,6 +61,8 @@ class Tiers:
         # Waiting for a write, each with the request that computed it if that was just now.
         self._unwritten: dict[Extent, Sequence | None] = {}
         self._writing_slots = 0
+        # Replaced and never changed, since jobs keep the one that they were made under.
+        self.erasures_obeyed: dict[str, int] = {}
 
     def visit(self, sequence: Sequence, used: list[Extent]) -> None:
         """A request arrived, and `used` holds the start of its prompt."""
@@ -148,13 +150,21 @@ class Tiers:
             self._leave_disk(extent)
 
     def clear(self) -> None:
-        """Forgets everything. Files stay: other servers, and the next start, can use them."""
+        """Forgets everything. The files are the workers' to erase."""
         self._shards.clear()
         for extent in list(self.index.by_name.values()):
             self.index.remove(extent)
             if extent.on_disk:
                 self._leave_disk(extent)
             self._drop(extent)
+
+    def erase(self, before: float) -> None:
+        """Drops what was last used before then. A file that is still listed was not erased."""
+        for extent in [e for e in self.index.by_name.values() if e.used_at < before]:
+            if not extent.on_disk:
+                self._drop(extent)
+            elif not extent.pins:
+                self._free_dram(extent)
 
     def clear_dram(self) -> None:
         """Copies of files stay for as long as a job or a queued request relies on them."""
@@ -277,8 +287,8 @@ class Tiers:
                 self._leave_disk(listed)  # cleared while it was being written
             self.unpin(extent)
 
-        group, used_at = extent.group.id, extent.used_at
-        return Write(extent.name, group, extent.start, extent.keys, sources, from_gpu, used_at), end
+        place = extent.name, extent.group.id, extent.start, extent.keys
+        return Write(*place, sources, from_gpu, extent.used_at, self.erasures_obeyed), end
 
     def _adopt(self, found: Found, now: float) -> Extent:
         size = found.key_bytes

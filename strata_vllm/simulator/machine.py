@@ -75,6 +75,9 @@ class Gpu:
     def forget_all(self) -> None:
         self._cache.clear()
 
+    def isolate(self, request_id: str) -> None:
+        raise NotImplementedError("a trace has no erasures")
+
 
 class Workers:
     """One rank. Each route serves its jobs in turn at its rate, and slows no other route."""

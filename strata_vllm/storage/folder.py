@@ -2,7 +2,7 @@
 
 The files are the only catalogue. Changes are made under `flock` on one small file, which also
 holds a random token for each subfolder: whoever changes a subfolder changes its token, so that
-the others list only what has changed.
+the others list only what has changed. The records of erasures follow the tokens.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import errno
 import fcntl
 import heapq
 import itertools
+import math
 import os
 import re
 import threading
@@ -18,13 +19,18 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from strata_vllm.device.pages import SECTOR
+from strata_vllm.storage import erasure
+from strata_vllm.storage.erasure import Erased, Erasure
 from strata_vllm.storage.extent import Damaged, FileId, NewerFormat, check_preamble
 
 _BUCKETS = 64
 _TOKEN_BYTES = 8
+_RECORDS_AT = _BUCKETS * _TOKEN_BYTES
 _LOCK_NAME = "strata.lock"
+# A server's writes wait for the folder's lock, so an erasure takes it for a few files at a time.
+_ERASE_BATCH = 16
 _LOCK_TIMEOUT_S = 5.0
-LOCK_POLL_S = 0.002
+_LOCK_POLL_S = 0.002
 _TEMPORARY = re.compile(r"(.+)\.[0-9a-f]{16}\.tmp")
 MANIFEST_NAME = "{}.manifest"
 _MANIFEST = re.compile(r"[0-9a-f]{32}\.manifest(\.[0-9a-f]{16}\.tmp)?")
@@ -67,13 +73,23 @@ def stored_namespaces(roots: Iterable[Path], until: Iterable[str] = ()) -> set[s
 class Folder:
     """Safe to use from several threads. Only files with Strata's own names are ever touched."""
 
-    def __init__(self, root: Path, on_change: Callable[[str, bool], None] | None = None) -> None:
-        """`on_change` hears of each file that is found (True) or gone (False), in order."""
+    def __init__(
+        self,
+        root: Path,
+        on_change: Callable[[str, bool], None] = lambda name, found: None,
+        on_erasure: Callable[[Erasure], None] = lambda erasure: None,
+    ) -> None:
+        """`on_change` hears of each file that is found (True) or gone (False), in order.
+
+        `on_erasure` hears of each erasure that is recorded after the first refresh.
+        """
         self.root = root
         self.limit = 1 << 62
         self.used = FOLDER_OVERHEAD_BYTES
         self.mutex = threading.RLock()
-        self._on_change = on_change or (lambda name, found: None)
+        self._on_change, self._on_erasure = on_change, on_erasure
+        self._erasures: list[Erasure] = []
+        self._last_erasure: int | None = None
         self._sizes: list[dict[str, int]] = [{} for _ in range(_BUCKETS)]
         self._tokens: list[bytes | None] = [None] * _BUCKETS
         self._temporaries: set[str] = set()
@@ -98,12 +114,57 @@ class Folder:
                 tokens = (self.root / _LOCK_NAME).read_bytes()
             except FileNotFoundError:
                 tokens = b""
-            tokens = tokens.ljust(_BUCKETS * _TOKEN_BYTES, b"\0")
+            tokens = tokens.ljust(_RECORDS_AT, b"\0")
             for bucket in range(_BUCKETS):
                 token = tokens[bucket * _TOKEN_BYTES :][:_TOKEN_BYTES]
                 if everything or token != self._tokens[bucket]:
                     self._list(bucket)
                     self._tokens[bucket] = token
+            self._note_erasures(erasure.decode(tokens[_RECORDS_AT:]))
+
+    @property
+    def is_cache(self) -> bool:
+        """Whether a server has ever used the folder, as of the last refresh."""
+        return self.used > FOLDER_OVERHEAD_BYTES or (self.root / _LOCK_NAME).exists()
+
+    def start_erasure(self, token: bytes, namespace: str = "", before: float = math.inf) -> None:
+        """From now on no covered file is published. Whoever comes by removes those that exist."""
+        with self._locked() as lock:
+            if any((e.token, e.namespace) == (token, namespace) for e in self._erasures):
+                return
+            # From the clock, so that numbers still rise if the lock file has been deleted.
+            number = max(time.time_ns(), (self._last_erasure or 0) + 1)
+            erasures = [*self._erasures, Erasure(number, token, namespace, before)]
+            if len(erasures) > erasure.MAX_RECORDS:
+                erasures.remove(next((old for old in erasures if old.done), erasures[0]))
+            self._record(lock, erasures)
+
+    def finish_erasures(self, on_progress: Callable[[int], None] = lambda files: None) -> None:
+        """Any number of processes may do this at once, and one that dies leaves it to the next."""
+        while unfinished := next((e for e in self._erasures if not e.done), None):
+            names = self.covered(unfinished)
+            while True:
+                batch = [names.pop() for _ in names[:_ERASE_BATCH]]
+                with self._locked() as lock:
+                    if unfinished not in self._erasures:  # new files may have these names by now
+                        break
+                    for name in filter(self.__contains__, batch):
+                        self._unlink(lock, name)
+                    if not names:
+                        done = unfinished._replace(done=True)
+                        self._record(lock, [done if e == unfinished else e for e in self._erasures])
+                on_progress(len(batch))
+                time.sleep(2 * _LOCK_POLL_S)
+
+    def covered(self, erasure: Erasure) -> list[str]:
+        """The published files that an erasure takes."""
+        names = [name for name in self.names() if erasure.covers(_namespace(name))]
+        if erasure.before == math.inf:
+            return names
+        return [name for name in names if self._used_at(name) < erasure.before]
+
+    def is_being_erased(self, name: str, used_at: float) -> bool:
+        return any(not e.done and e.covers(_namespace(name), used_at) for e in self._erasures)
 
     def tidy(self) -> None:
         """Removes what dead writers left, and what exceeds the limit."""
@@ -114,8 +175,13 @@ class Folder:
             self._make_room(lock, 0)
 
     @contextlib.contextmanager
-    def create(self, name: str, size: int, used_at: float) -> Iterator[tuple[int, Path]]:
-        """Reserves `size` bytes as a temporary file, and publishes it if the block ends well."""
+    def create(
+        self, name: str, size: int, used_at: float, is_erased: Callable[[], bool] = bool
+    ) -> Iterator[tuple[int, Path]]:
+        """Reserves `size` bytes as a temporary file, and publishes it if the block ends well.
+
+        `is_erased` is asked just before that, once `on_erasure` has heard of every erasure.
+        """
         temporary = f"{name}.{os.urandom(8).hex()}.tmp"
         path = self.path(temporary)
         with contextlib.ExitStack() as cleanup:
@@ -133,6 +199,8 @@ class Folder:
             yield fd, path
             os.utime(fd, (used_at, used_at))
             with self._locked() as lock, self._changing(lock, name):
+                if is_erased() or self.is_being_erased(name, used_at):
+                    raise Erased
                 path.rename(self.path(name))
                 self._forget(temporary)
                 self._note(name, size, used_at)
@@ -156,7 +224,7 @@ class Folder:
             while not _try_lock(lock):
                 if time.monotonic() > deadline:
                     raise OSError(errno.EBUSY, f"another process keeps {_LOCK_NAME} locked")
-                time.sleep(LOCK_POLL_S)
+                time.sleep(_LOCK_POLL_S)
             # A forked child may share the descriptor, so closing it is not enough.
             cleanup.callback(fcntl.flock, lock, fcntl.LOCK_UN)
             self.refresh()
@@ -170,6 +238,24 @@ class Folder:
         yield
         self._tokens[bucket] = _new_token(lock, bucket)
 
+    def _record(self, lock: int, erasures: list[Erasure]) -> None:
+        os.pwrite(lock, erasure.encode(erasures), _RECORDS_AT)
+        self._note_erasures(erasures)
+
+    def _note_erasures(self, erasures: list[Erasure]) -> None:
+        known, self._erasures = self._last_erasure, erasures
+        self._last_erasure = max([known or 0, *(e.number for e in erasures)])
+        new = [e for e in erasures if known is not None and e.number > known]
+        if len(new) == erasure.MAX_RECORDS:  # others have made way for these, unheard
+            new = [Erasure(self._last_erasure, b"")]
+        for recorded in new:
+            self._on_erasure(recorded)
+
+    def _used_at(self, name: str) -> float:
+        with contextlib.suppress(FileNotFoundError):
+            return self.path(name).lstat().st_mtime
+        return 0.0
+
     def _make_room(self, lock: int, size: int) -> None:
         for name in list(self._temporaries):
             if _is_abandoned(self.path(name)):
@@ -181,10 +267,9 @@ class Folder:
         while self.used + size > limit and self._oldest and can_fit:
             listed_at, name = self._oldest[0]
             if name in self:
-                with contextlib.suppress(FileNotFoundError):
-                    if (used_at := self.path(name).lstat().st_mtime) > listed_at + 1e-6:
-                        heapq.heapreplace(self._oldest, (used_at, name))
-                        continue
+                if (used_at := self._used_at(name)) > listed_at + 1e-6:
+                    heapq.heapreplace(self._oldest, (used_at, name))
+                    continue
                 self._unlink(lock, name)
             heapq.heappop(self._oldest)
         if size and self.used + size > limit:
@@ -246,6 +331,10 @@ def _regular_files(path: Path) -> dict[str, os.DirEntry[str]]:
             return {entry.name: entry for entry in listing if entry.is_file(follow_symlinks=False)}
     except (FileNotFoundError, NotADirectoryError):
         return {}
+
+
+def _namespace(name: str) -> str:
+    return name.split("-")[1]
 
 
 def _bucket(name: str) -> int:

@@ -4,9 +4,11 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
-from strata_vllm.protocol import Found, Lost
+from strata_vllm.protocol import Erased, FileNews, Found, Lost, Write
+from strata_vllm.storage.erasure import MAX_RECORDS, Erasure
 from strata_vllm.storage.extent import Damaged, FileId, Header, NewerFormat, read_header
 from strata_vllm.storage.folder import Folder, open_extent
 from strata_vllm.worker.tally import Tally
@@ -21,8 +23,8 @@ class Catalog:
 
     def __init__(self, root: Path, namespace: str, shard: int | None, tally: Tally) -> None:
         """With no `shard`, another rank speaks for the files."""
-        self.folder = Folder(root, self._on_change)
-        self.news: deque[Found | Lost] = deque()
+        self.folder = Folder(root, self._on_change, self._on_erasure)
+        self.news: deque[FileNews] = deque()
         self.caught_up = threading.Event()
         self._namespace, self._shard, self._tally = namespace, shard, tally
         self._suffix = str(FileId("", namespace, shard)) if shard is not None else "/"
@@ -30,6 +32,11 @@ class Catalog:
         self._announced: set[str] = set()
         self._deletes: deque[str] = deque()
         self._touches: dict[str, float] = {}
+        self._source = f"{shard} {root}"
+        # Others' latest erasures, and this server's own: its token, and who waits for its record.
+        self._erasures: deque[Erased] = deque(maxlen=MAX_RECORDS)
+        self._own_token = b""
+        self._unrecorded: list[Callable[[], None]] = []
         self._hidden = self._closed = self._retell = False
         self._wake = threading.Event()
         # Not the folder's mutex, which a thread can hold while it waits for the disk.
@@ -50,6 +57,17 @@ class Catalog:
             with self._lock:
                 self._touches[name] = used_at
 
+    def erase(self, token: bytes, on_record: Callable[[], None]) -> None:
+        with self._lock:
+            self._own_token = token
+            self._unrecorded.append(on_record)
+        self._wake.set()
+
+    def is_erased(self, job: Write) -> bool:
+        """Whether the job is from before an erasure that takes its extent."""
+        obeyed = job.erasures_obeyed.get(self._source, 0)
+        return any(e.number > obeyed and job.used_at < e.before for e in self._erasures)
+
     def hide(self) -> None:
         """Tells the scheduler that every file is gone, until `retell`."""
         with self._lock:
@@ -68,7 +86,8 @@ class Catalog:
         file_id = header.file_id
         name = str(file_id)
         with self._lock:
-            if name in self.folder and not self._hidden:
+            erased = self._unrecorded or self.folder.is_being_erased(name, used_at)
+            if name in self.folder and not (self._hidden or erased):
                 self._announced.add(name)
                 self.news.append(
                     Found(
@@ -98,6 +117,16 @@ class Catalog:
                 self._announced.remove(name)
                 self.news.append(Lost(name[:32], self._shard or 0))
 
+    def _on_erasure(self, erasure: Erasure) -> None:
+        if self._shard is None or not erasure.covers(self._namespace):
+            return
+        # At once, since removing them all can take minutes.
+        for name in self.folder.covered(erasure):
+            self._on_change(name, False)
+        if erasure.token != self._own_token or not erasure.token:
+            self._erasures.append(Erased(self._source, erasure.number, erasure.before))
+            self.news.append(self._erasures[-1])
+
     def _keep(self) -> None:
         full_scan_at = 0.0
         while not self._closed:
@@ -123,11 +152,21 @@ class Catalog:
         with self._lock:
             touches, self._touches = self._touches, {}
         self.folder.refresh(everything=full)
+        self._record_own_erasure()
+        self.folder.finish_erasures(lambda files: self._record_own_erasure())
         self.run_deletes()
         for name, used_at in touches.items():
             self.folder.touch(name, used_at)
         if full:
             self.folder.tidy()
+
+    def _record_own_erasure(self) -> None:
+        with self._lock:
+            token, waiting = self._own_token, len(self._unrecorded)
+        if waiting:
+            self.folder.start_erasure(token, self._namespace)
+        for _ in range(waiting):
+            self._unrecorded.pop(0)()
 
     def _read_headers(self, full: bool, retell: bool) -> None:
         for name in self.folder.names() if retell else ():

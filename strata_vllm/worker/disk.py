@@ -3,6 +3,7 @@
 import shutil
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from strata_vllm import logger
@@ -10,7 +11,7 @@ from strata_vllm.config import ConfigError, Settings, format_size
 from strata_vllm.device import Device
 from strata_vllm.device.cpu import CpuDevice
 from strata_vllm.device.pages import PageMap, round_up
-from strata_vllm.protocol import Found, Load, Lost, Plan, Read, Write
+from strata_vllm.protocol import Erase, FileNews, Load, Plan, Read, Write
 from strata_vllm.storage import gds
 from strata_vllm.storage.extent import MAX_BLOCKS, MAX_KEY_BYTES, MAX_MODEL_NAME, FileId, Header
 from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES, make_folder
@@ -98,7 +99,7 @@ class Disk:
         header_bytes = 2 * (8 * len(page_bytes) + MAX_KEY_BYTES)
         return min(MAX_BLOCKS, self._chunk_bytes // max([header_bytes, *page_bytes]))
 
-    def everything(self, again: bool) -> list[Found | Lost]:
+    def everything(self, again: bool) -> list[FileNews]:
         """Waits for the headers of all this rank's files."""
         for drive in self.drives if again else ():
             drive.catalog.retell()
@@ -107,7 +108,7 @@ class Disk:
             drive.catalog.caught_up.wait(deadline - time.monotonic())
         return self.news()
 
-    def news(self) -> list[Found | Lost]:
+    def news(self) -> list[FileNews]:
         queues = [drive.catalog.news for drive in self.drives]
         return [queue.popleft() for queue in queues for _ in range(len(queue))]
 
@@ -157,6 +158,10 @@ class Disk:
         )
         if drive.accept(transfer):
             self._writes[drive].submit(Writing(transfer, job, header, route))
+
+    def erase(self, transfer: Transfer, job: Erase) -> None:
+        for drive in self.drives:
+            drive.catalog.erase(job.token, partial(transfer.arrived, slice(0, 1), 1))
 
     def close(self) -> None:
         for drive in self.drives:

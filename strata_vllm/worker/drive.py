@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from strata_vllm import logger
+from strata_vllm.storage.erasure import Erased
 from strata_vllm.storage.extent import Damaged
 from strata_vllm.storage.gds import GdsRefused
 from strata_vllm.worker.catalog import Catalog
@@ -92,7 +93,7 @@ class Drive:
             self._no_writes_until = time.monotonic() + RETRY_S
             message = f"no writes to {self.root} for {RETRY_S:g} s: {error}"
             self._tally.fault("write_error", (self.root, getattr(error, "errno", 0)), message)
-        elif not isinstance(error, Cancelled):
+        elif not isinstance(error, Cancelled | Erased):
             self._count_other(error)
         transfer.fail()
 

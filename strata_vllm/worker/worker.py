@@ -14,6 +14,7 @@ from strata_vllm.device.pages import PageMap, round_up
 from strata_vllm.protocol import (
     Copy,
     Done,
+    Erase,
     GroupCost,
     Hello,
     Job,
@@ -31,6 +32,7 @@ from strata_vllm.storage.dram import PinnedMemory
 from strata_vllm.storage.extent import MAX_BLOCKS, size_bound
 from strata_vllm.worker.copier import Copier, dram_pieces
 from strata_vllm.worker.disk import Disk, Shelf
+from strata_vllm.worker.drive import STALL_S
 from strata_vllm.worker.pieces import Piece
 from strata_vllm.worker.tally import Tally
 from strata_vllm.worker.transfer import Transfer
@@ -243,6 +245,8 @@ class Worker:
                     self._saver.submit_runs([self._pieces(transfer, job.copy, to_gpu=False)])
                 case Write() if self.disk:
                     self.disk.write(transfer, job)
+                case Erase() if self.disk:
+                    self.disk.erase(transfer, job)
         if self.disk and reads:
             self.disk.read(reads)
         if loads:
@@ -254,6 +258,10 @@ class Worker:
         idle = isinstance(job, Survey) or not (self._shelf.writes or isinstance(job, Load))
         missing = [] if idle else self._pages_by_layer(job)
         transfer = self._open[job.id] = Transfer(job, missing, computed)
+        if isinstance(job, Erase):
+            for earlier in self._open.values():
+                if isinstance(earlier.job, Write):
+                    earlier.fail()
         if transfer.for_step:
             self._fenced.append(transfer)
             self._unfenced_layers = set(range(self._layers))
@@ -270,7 +278,7 @@ class Worker:
         return dram_pieces(transfer, copy, self._dram[copy.group], self._gpu[copy.group], to_gpu)
 
     def _pages_by_layer(self, job: Job) -> list[int]:
-        """A write has just one thing to wait for: that its file is published."""
+        """A write just waits for its file to be published, and an erasure for each record."""
         blocks = dict.fromkeys(self._gpu, 0)
         match job:
             case Load():
@@ -279,6 +287,8 @@ class Worker:
                 parts = [job.copy]
             case Prefetch():
                 parts = [job.read]
+            case Erase():
+                return [len(self.disk.drives) if self.disk else 0]
             case _:
                 return [1]
         for part in parts:
@@ -299,6 +309,8 @@ class Worker:
             if overdue and not (transfer.failed or transfer.ended):
                 self.tally.fault("slow_load", "", f"a load was given up after {age:.0f} s")
                 transfer.fail()
+            if isinstance(job, Erase) and age > STALL_S:
+                transfer.fail()  # its catalog goes on trying, and the engine need not step for that
 
     def _hear_weights(self) -> None:
         if self._asleep:

@@ -102,7 +102,11 @@ class Writes:
         catalog, size = self._drive.catalog, len(header.encode()) + writing.data_bytes
         call.began = time.monotonic()
         catalog.run_deletes()
-        with catalog.folder.create(str(header.file_id), size, job.used_at) as target:
+
+        def is_erased() -> bool:
+            return transfer.failed or catalog.is_erased(job)
+
+        with catalog.folder.create(str(header.file_id), size, job.used_at, is_erased) as target:
             writer.write(header, job.sources, target, writing.route, transfer, disk_call)
         catalog.announce(header, job.used_at)
         transfer.arrived(slice(0, 1), 1)

@@ -1,5 +1,6 @@
 """`inspect`, `verify` and `clear`."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -12,6 +13,7 @@ import pytest
 from strata_vllm.cli import verify
 from strata_vllm.device.pages import SECTOR
 from strata_vllm.storage import manifest
+from strata_vllm.storage.erasure import Erased
 from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES, Folder
 from tests.fixtures.extents import FORMAT_1, describe, flip, make_newer, store
 
@@ -243,7 +245,8 @@ def test_all_three_run_beside_a_writer_that_evicts(strata, folder):
 
     def write():
         while not stop.is_set():
-            written.append(store(folder, describe(len(written)), time.time()))
+            with contextlib.suppress(Erased):
+                written.append(store(folder, describe(len(written)), time.time()))
 
     store(folder, describe(model="first"))
     (writer := threading.Thread(target=write)).start()

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import agree, models
-from harness.strata import count, settle
+from harness.strata import count, settle, wait_until
 from tests.engine.rows import (
     PROMPT,
     STORED,
@@ -92,11 +92,11 @@ def follow_new_weights(row, new_weights):
         ask_while_asleep(server, row, old, new_weights, other)
 
         settle(server)
-        files = row.files().keys()
+        assert row.files()
         server.reset_gpu_cache(external=True)
+        wait_until(lambda: not any(row.disk.glob("*/*.strata")))
         assert count(server, "errors") == 0
         assert agree(compute(server, PROMPT), old.answer)
-    assert files <= row.files().keys()
     return new
 
 

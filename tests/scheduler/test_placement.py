@@ -364,11 +364,11 @@ def test_a_lost_window_cuts_back_to_the_one_before():
     server.check_books()
 
 
-def test_clearing_a_hybrid_cache_leaves_its_files():
+def test_emptying_a_hybrid_s_dram_leaves_its_files():
     server = Server(16, 200, window=2)
     server.serve(fresh(10))
     files = set(server.files)
-    server.planner.clear()
+    server.planner.clear_dram()
     server.settle()
     assert set(server.files) == files != set()
     assert len(server.tiers.free_slots) == 16

@@ -113,7 +113,7 @@ class Engine:
             shard, shards = (0, 1) if setup.identical_ranks else (rank, setup.ranks)
             pages = Pages(SHAPES[setup.shape], setup.gpu_blocks, shard)
             blocks = dict.fromkeys(pages.maps, BLOCK)
-            shelf = Shelf("0" * 32, "model", shard, shards, shard == rank, blocks)
+            shelf = Shelf("1" * 32, "model", shard, shards, shard == rank, blocks)
             if shared >= 0:
                 os.ftruncate(shared, setup.slots * slot_bytes(pages.maps))
             watch = _Watch(self, rank)

@@ -63,6 +63,7 @@ class Runtime:
             return self.now
 
         time = SimpleNamespace(monotonic=clock, perf_counter=clock, sleep=self.sleep)
+        time.time_ns = lambda: int(self.now * 1e9)
         threading = SimpleNamespace(
             Lock=contextlib.nullcontext,
             RLock=contextlib.nullcontext,

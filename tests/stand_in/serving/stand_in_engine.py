@@ -44,8 +44,9 @@ class StrataConnector(connector.StrataConnector):
         super().register_kv_caches(dict(zip(kv_caches, on_gpu, strict=True)))
         # Strata takes the weights from the nearest caller that has a runner, which is now this.
         weights = as_gpu_tensors(self.worker.model_runner.get_model().parameters(), GPU)
+        model = torch.nn.ParameterList(torch.nn.Parameter(w, requires_grad=False) for w in weights)
         self.model_runner = SimpleNamespace(
-            get_model=lambda: SimpleNamespace(parameters=lambda: weights),
+            get_model=lambda: model,
             get_draft_model=lambda: None,
             on_target_weights_replaced=lambda: None,
         )
