@@ -84,6 +84,15 @@ class EngineState:
             self._scheduler.finished_recving_kv_req_ids.add(request.request_id)
         self._scheduler._handle_failed_recving({request.request_id})
 
+    def requeue_failed_load(self) -> None:
+        """vLLM keeps its request first among those that hold blocks, though it holds none.
+
+        If it needs the blocks of those behind it, none of them would ever run.
+        """
+        scheduler, holders = self._scheduler, self._scheduler.kv_holding_waiting
+        if len(holders) > 1 and not scheduler._holds_kv_blocks(holders.peek_request()):
+            scheduler.waiting.prepend_request(holders.pop_request())
+
     def before_running_reset(self, then: Callable[[], None]) -> None:
         """Calls `then` before a reset of the prefix cache that preempts all running requests."""
 

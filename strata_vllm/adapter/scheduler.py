@@ -171,6 +171,7 @@ class SchedulerAdapter:
                 planner.requeue(entry[1])
         if output.preempted_req_ids and self._preempts_scheduled:
             self._pool.forget_unscheduled(scheduled)
+        self._engine_state.requeue_failed_load()
         if self._survives_failed_steps:
             self._doubt_step(bool(scheduled))
         self._steps += 1

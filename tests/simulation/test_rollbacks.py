@@ -105,3 +105,23 @@ def test_a_reset_discards_a_load_whose_request_has_found_no_room_to_run(llama):
         assert world.answered(request)
         assert world.engine.computed_tokens == 2 * len(DOCUMENT)
         world.check_books()
+
+
+def test_a_failed_load_does_not_wait_ahead_of_the_one_whose_blocks_it_needs(llama):
+    """Computing a window hybrid's prompt takes more blocks than loading it does."""
+    setup = Setup("window", gpu_blocks=34, slots=0, disk_bytes=DISK, step_tokens=64, max_requests=1)
+    with open_world(llama, setup) as world:
+        world.serve(prompt(171, 1))
+        damaged = world.disk.files()
+        world.serve(prompt(177, 2))
+        world.restart()
+        for path in damaged:
+            path.write_bytes(path.read_bytes()[:4096])
+        # While the batch is full, the second load starts and the first keeps its place.
+        running = world.ask(prompt(1), 14)
+        world.step_until(lambda: running.num_computed_tokens)
+        requests = [world.ask(prompt(171, 1)), world.ask(prompt(177, 2))]
+        world.engine.run()
+        assert [request.has_failed_kv_load for request in requests] == [True, False]
+        assert all(map(world.answered, requests))
+        world.check_books()
