@@ -1,6 +1,7 @@
 """Request options, scheduler options, the offline class and other connectors."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -131,7 +132,8 @@ def test_the_offline_class(tmp_path, llama, multiprocessing):
 def beside(row, connectors):
     config = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
     config["kv_connector_extra_config"] = {"connectors": connectors}
-    return BriefServer(row.model, config, row.args, {"PYTHONPATH": str(Path(__file__).parent)})
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    return BriefServer(row.model, config, row.args, {"PYTHONPATH": os.pathsep.join(paths)})
 
 
 @pytest.mark.slow
