@@ -264,6 +264,7 @@ def test_weights_that_are_replaced_behind_vllm_s_back_get_keys_of_their_own(tmp_
     with row.serve() as server:
         server.post("/collective_rpc", {"method": "double_embeddings"})
         doubled = server.complete(PROMPT)
+        assert agree(doubled, recompute(server, PROMPT))
         assert not agree(doubled, loaded.answer)
 
         settle(server)
