@@ -25,6 +25,8 @@ from strata_vllm.worker.worker import Worker, slot_bytes
 
 
 class WorkerAdapter:
+    _awaits_first_transfer = False
+
     def __init__(
         self, settings: Settings, vllm_config: Any, kv_cache_config: Any, caches: dict[str, Any]
     ) -> None:
@@ -76,13 +78,13 @@ class WorkerAdapter:
         drafts = draft_layer_names(vllm_config)
         self._model_layers = {at for name, at in self._layer_index.items() if name not in drafts}
         self._unfenced: set[int] = set()
-        self._weights, self._has_moved_kv = weights, False
+        self._weights, self._awaits_first_transfer = weights, True
         self._hooks_fire = _all_have_hooks(vllm_config, self._layer_index.keys() - drafts)
 
     def begin(self, plan: Plan) -> None:
-        if not self._has_moved_kv and any(not isinstance(job, Survey) for job in plan.jobs):
+        if self._awaits_first_transfer and any(not isinstance(job, Survey) for job in plan.jobs):
             # Whoever replaces weights before the first request has no cache to reset.
-            self._has_moved_kv = True
+            self._awaits_first_transfer = False
             self._weights.doubt()
         self.worker.begin(plan)
         self._unfenced = set(self._model_layers) if self.worker.loading_layerwise else set()
