@@ -114,6 +114,8 @@ class Plan:
     timed_tokens: int = 0
     # vLLM has unmapped the weights or the KV cache, and still steps, as it does after an abort.
     asleep: bool = False
+    # vLLM's LoRA requests of the loads among the jobs.
+    adapters: list[object] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -16,7 +16,7 @@ from strata_vllm.adapter.events import Events
 from strata_vllm.adapter.media import MediaNames
 from strata_vllm.adapter.reach import EngineState, call_after
 from strata_vllm.config import Settings, format_size
-from strata_vllm.protocol import BASE_MODEL, Hello, Plan, Report
+from strata_vllm.protocol import BASE_MODEL, Hello, Load, Plan, Report
 from strata_vllm.scheduler.planner import Planner
 from strata_vllm.scheduler.shape import Engine, Group, Sequence
 
@@ -205,6 +205,8 @@ class SchedulerAdapter:
         plan = planner.plan()
         plan.timed_tokens = output.total_num_scheduled_tokens if prefills else 0
         plan.asleep = self._engine_state.asleep
+        loading = (self.requests.get(job.request_id) for job in plan.jobs if isinstance(job, Load))
+        plan.adapters = [r.lora_request for r, _ in filter(None, loading) if r.lora_request]
         return plan
 
     def hear(self, report: Report | None) -> None:

@@ -63,6 +63,11 @@ class LiveWeights:
             self.revision += 1
         return Weights(self._rank, self.revision, dict(self._digests))
 
+    def load_adapter(self, request: Any) -> None:
+        """Reads it now if vLLM would at the request's step, when its KV has already been loaded."""
+        if request.load_inplace or request.lora_int_id not in self._runner.list_loras():
+            self._runner.add_lora(request)
+
     def doubt(self, result: Any = None) -> Any:
         """Has the next `changes` check the model. Passes a hooked method's result on."""
         self._replaced = True

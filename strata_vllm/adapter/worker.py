@@ -85,6 +85,8 @@ class WorkerAdapter:
             # Whoever replaces weights before the first request has no cache to reset.
             self._awaits_first_transfer = False
             self._weights.doubt()
+        for request in () if plan.asleep else plan.adapters:
+            self._weights.load_adapter(request)
         self.worker.begin(plan)
         self._unfenced = set(self._model_layers) if self.worker.loading_layerwise else set()
 

@@ -1,6 +1,9 @@
 """KV is reused for the same weights, adapter and inputs, and for nothing else."""
 
+import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,7 +12,8 @@ from safetensors.torch import load, load_file, save_file
 from typer.testing import CliRunner
 
 from harness import agree, models
-from harness.strata import settle
+from harness.server import environment
+from harness.strata import settle, strata
 from strata_vllm.cli import app
 from tests.engine.extended import EXTENSIONS, TRAINER
 from tests.engine.rows import (
@@ -28,6 +32,23 @@ from tests.engine.rows import (
 
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = ("--enable-lora", "--max-lora-rank", 8), {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+
+IN_PLACE = """
+import json, shutil, sys
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+
+model, config, prompt, adapters = sys.argv[1], *map(json.loads, sys.argv[2:])
+llm = LLM(model, dtype="float32", enable_lora=True, kv_transfer_config=config)
+greedy = SamplingParams(temperature=0, max_tokens=4, logprobs=0, ignore_eos=True)
+for adapter, salt in adapters:
+    shutil.copytree(adapter, "adapter", dirs_exist_ok=True)
+    request = LoRARequest("a", 1, "adapter", load_inplace=True)
+    tokens = {"prompt_token_ids": prompt, "cache_salt": salt}
+    (result,) = llm.generate([tokens], greedy, lora_request=request, use_tqdm=False)
+    print("answer", json.dumps([result.num_cached_tokens, result.outputs[0].cumulative_logprob]))
+    assert llm.reset_prefix_cache()
+"""
 
 
 def load_adapter(server, name, folder, **options):
@@ -79,6 +100,27 @@ def test_an_adapter_counts_by_its_weights(tmp_path, llama):
         empty_gpu_unnoticed(server)
         load_adapter(server, "a", models.lora(path, llama, seed=0), load_inplace=True)
         assert agree(server.complete(PROMPT, model="a"), first.answer)
+
+        # vLLM holds one adapter, so it reads "b" again, and finds other weights.
+        models.lora(other_path, llama, seed=0)
+        server.reset_gpu_cache()
+        assert agree(server.complete(PROMPT, model="b"), first.answer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layerwise", ["always", "never"])
+def test_an_adapter_that_a_request_replaces_in_place_gets_its_own_kv(tmp_path, llama, layerwise):
+    old, new = (str(models.lora(tmp_path / str(seed), llama, seed)) for seed in range(2))
+    adapters = [(old, "a"), (old, "a"), (new, "a"), (new, "a"), (new, "recomputed")]
+    values = strata(dram_size="64MiB", layerwise=layerwise), PROMPT, adapters
+    command = [sys.executable, "-c", IN_PLACE, llama, *map(json.dumps, values)]
+
+    output = subprocess.check_output(command, env=environment(), cwd=tmp_path, text=True)
+    answers = [json.loads(line[7:]) for line in output.splitlines() if line.startswith("answer ")]
+    cached, scores = zip(*answers, strict=True)
+    assert scores == pytest.approx([scores[0]] * 2 + [scores[4]] * 3, abs=1e-3)
+    assert scores[0] != pytest.approx(scores[4], abs=1e-2)
+    assert (cached[1], cached[3]) == (STORED, STORED)
 
 
 @pytest.mark.slow
