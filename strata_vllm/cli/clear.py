@@ -108,4 +108,4 @@ def _erase(folders: list[Folder], namespaces: set[str], before: float, files: in
     with progress("Removing", files) as advance:
         for folder in caches:
             folder.finish_erasures(advance)
-            folder.tidy()  # what dead writers left holds KV too
+            folder.tidy()  # the temporary files of crashed writers hold KV too

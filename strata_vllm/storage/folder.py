@@ -138,23 +138,28 @@ class Folder:
             if len(erasures) > erasure.MAX_RECORDS:
                 erasures.remove(next((old for old in erasures if old.done), erasures[0]))
             self._record(lock, erasures)
+        _sync(self.root / _LOCK_NAME)
 
     def finish_erasures(self, on_progress: Callable[[int], None] = lambda files: None) -> None:
         """Any number of processes may do this at once, and one that dies leaves it to the next."""
         while unfinished := next((e for e in self._erasures if not e.done), None):
             names = self.covered(unfinished)
-            while True:
-                batch = [names.pop() for _ in names[:_ERASE_BATCH]]
+            for at in range(0, len(names), _ERASE_BATCH):
+                batch = names[at : at + _ERASE_BATCH]
                 with self._locked() as lock:
-                    if unfinished not in self._erasures:  # new files may have these names by now
+                    # Another process may have removed these files, and new ones have their names.
+                    if unfinished not in self._erasures:
                         break
-                    for name in filter(self.__contains__, batch):
-                        self._unlink(lock, name)
-                    if not names:
-                        done = unfinished._replace(done=True)
-                        self._record(lock, [done if e == unfinished else e for e in self._erasures])
+                    for name in batch:
+                        if name in self and self._used_at(name) < unfinished.before:
+                            self._unlink(lock, name)
                 on_progress(len(batch))
                 time.sleep(2 * _LOCK_POLL_S)
+            for subfolder in {self.path(name).parent for name in names}:
+                _sync(subfolder)
+            with self._locked() as lock:
+                done = unfinished._replace(done=True)
+                self._record(lock, [done if e == unfinished else e for e in self._erasures])
 
     def covered(self, erasure: Erasure) -> list[str]:
         """The published files that an erasure takes."""
@@ -176,7 +181,7 @@ class Folder:
 
     @contextlib.contextmanager
     def create(
-        self, name: str, size: int, used_at: float, is_erased: Callable[[], bool] = bool
+        self, name: str, size: int, used_at: float, is_erased: Callable[[], bool] = lambda: False
     ) -> Iterator[tuple[int, Path]]:
         """Reserves `size` bytes as a temporary file, and publishes it if the block ends well.
 
@@ -246,7 +251,7 @@ class Folder:
         known, self._erasures = self._last_erasure, erasures
         self._last_erasure = max([known or 0, *(e.number for e in erasures)])
         new = [e for e in erasures if known is not None and e.number > known]
-        if len(new) == erasure.MAX_RECORDS:  # others have made way for these, unheard
+        if len(new) == erasure.MAX_RECORDS:  # older ones were overwritten before this read
             new = [Erasure(self._last_erasure, b"")]
         for recorded in new:
             self._on_erasure(recorded)
@@ -331,6 +336,15 @@ def _regular_files(path: Path) -> dict[str, os.DirEntry[str]]:
             return {entry.name: entry for entry in listing if entry.is_file(follow_symlinks=False)}
     except (FileNotFoundError, NotADirectoryError):
         return {}
+
+
+def _sync(path: Path) -> None:
+    """So that a power cut does not undo an erasure."""
+    fd = open_extent(path)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
 
 
 def _namespace(name: str) -> str:

@@ -22,12 +22,12 @@ class Catalog:
     """Its thread does all the folder's chores, so a hung disk holds up nobody else."""
 
     def __init__(self, root: Path, namespace: str, shard: int | None, tally: Tally) -> None:
-        """With no `shard`, another rank speaks for the files."""
+        """With no `shard`, an identical rank reports the files, and this one reports none."""
         self.folder = Folder(root, self._on_change, self._on_erasure)
         self.news: deque[FileNews] = deque()
         self.caught_up = threading.Event()
         self._namespace, self._shard, self._tally = namespace, shard, tally
-        self._suffix = str(FileId("", namespace, shard)) if shard is not None else "/"
+        self._suffix = str(FileId("", namespace, shard)) if shard is not None else None
         self._unread: dict[str, None] = {}
         self._announced: set[str] = set()
         self._deletes: deque[str] = deque()
@@ -108,7 +108,7 @@ class Catalog:
                 self.folder.remove(names)
 
     def _on_change(self, name: str, found: bool) -> None:
-        if not name.endswith(self._suffix):
+        if not (self._suffix and name.endswith(self._suffix)):
             return
         with self._lock:
             if found:
@@ -173,7 +173,11 @@ class Catalog:
             self._on_change(name, True)
         with self._lock:
             unread, self._unread = self._unread, {}
+        refreshed_at = time.monotonic()
         for name in unread:
+            if time.monotonic() > refreshed_at + _SCAN_S:  # or an erasure would wait for them all
+                self.folder.refresh()
+                refreshed_at = time.monotonic()
             path, file_id = self.folder.path(name), FileId.parse(name)
             assert file_id
             try:

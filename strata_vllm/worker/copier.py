@@ -66,7 +66,7 @@ class Copier:
         self._queue: list[_Queued] = []
         self._numbers = itertools.count()
         self._in_flight: deque[_Slice] = deque()
-        start_thread("copier", device, self._run, gentle=False)
+        start_thread("copier", device, self._run, batch=False)
 
     def submit(self, pieces: list[DiskPiece]) -> None:
         self.submit_runs([iter([piece]) for piece in pieces])
@@ -112,12 +112,12 @@ class Copier:
         if sum(queued.size for queued in self._in_flight) > (slices - 1) * SLICE_BYTES:
             return False
         # A save would otherwise keep an earlier one's blocks pinned until its own step has ended.
-        return piece.transfer.after is self._in_flight[-1].pieces[0].transfer.after
+        return piece.transfer.computed is self._in_flight[-1].pieces[0].transfer.computed
 
     def _take_slice(self) -> list[Piece]:
         """The most urgent pieces of one kind: for a step, one layer of all its loads."""
         first, size = self._queue[0], 0
-        # A drive leaves the link idle between its batches, so one call may as well take a batch.
+        # The link idles between a drive's batches, so one call can take the room of both slices.
         most = SLICE_BYTES * (_BACKGROUND_SLICES if first.from_disk and not self._in_flight else 1)
         pieces: list[Piece] = []
         while self._queue and self._queue[0][:2] == first[:2]:
@@ -129,7 +129,7 @@ class Copier:
         return pieces
 
     def _start(self, pieces: list[Piece]) -> None:
-        if computed := pieces[0].transfer.after:
+        if computed := pieces[0].transfer.computed:
             with failing_on_error(pieces, self._tally):
                 computed.synchronize()
         if not (pieces := begin_copies(pieces)):

@@ -11,7 +11,7 @@ from strata_vllm.config import ConfigError, Settings, format_size
 from strata_vllm.device import Device
 from strata_vllm.device.cpu import CpuDevice
 from strata_vllm.device.pages import PageMap, round_up
-from strata_vllm.protocol import Erase, FileNews, Load, Plan, Read, Write
+from strata_vllm.protocol import Erase, FileNews, Found, Load, Lost, Plan, Read, Write
 from strata_vllm.storage import gds
 from strata_vllm.storage.extent import MAX_BLOCKS, MAX_KEY_BYTES, MAX_MODEL_NAME, FileId, Header
 from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES, make_folder
@@ -28,7 +28,7 @@ from strata_vllm.worker.transfer import Transfer
 from strata_vllm.worker.writes import Writes, Writing
 
 _DEFAULT_SHARE = 0.8
-# Of each drive's staging buffers, the rest are for reads.
+# Writing threads for each drive. Each keeps one staging buffer, and reads share the others.
 _WRITERS = 4
 # Past this, the server starts and the rest of the headers follow while it serves.
 _OPEN_TIMEOUT_S = 120.0
@@ -106,7 +106,14 @@ class Disk:
         deadline = time.monotonic() + _OPEN_TIMEOUT_S
         for drive in self.drives:
             drive.catalog.caught_up.wait(deadline - time.monotonic())
-        return self.news()
+        # The scheduler sorts these by last use, so none may be a file that has gone again.
+        news = self.news()
+        lost_at = {item.name: at for at, item in enumerate(news) if isinstance(item, Lost)}
+        return [
+            item
+            for at, item in enumerate(news)
+            if not (isinstance(item, Found) and lost_at.get(item.name, at) > at)
+        ]
 
     def news(self) -> list[FileNews]:
         queues = [drive.catalog.news for drive in self.drives]

@@ -1,5 +1,7 @@
 """One drive's health: what its errors mean, and when it is out of use."""
 
+import errno
+import math
 import threading
 import time
 from dataclasses import dataclass
@@ -17,6 +19,8 @@ STALL_S = 10.0
 # A drive that has hung or failed is tried again after this long.
 RETRY_S = 30.0
 _READ_ERRORS_IN_A_ROW = 3
+# These say nothing against the file or the drive.
+_PROCESS_LIMITS = errno.EMFILE, errno.ENFILE, errno.ENOMEM
 
 
 @dataclass(slots=True)
@@ -28,7 +32,8 @@ class DiskCall:
 
 class Drive:
     def __init__(self, catalog: Catalog, gds: bool, tally: Tally) -> None:
-        self.catalog, self.root, self.gds = catalog, catalog.folder.root, gds
+        self.catalog, self.root = catalog, catalog.folder.root
+        self._no_gds_until, self._gds_pause_s = (0.0 if gds else math.inf), RETRY_S
         self._tally = tally
         self._lock = threading.Lock()
         self._calls: list[DiskCall] = []
@@ -36,6 +41,10 @@ class Drive:
         self.read_errors = 0
         self._out_until: float | None = None
         self._no_writes_until = 0.0
+
+    @property
+    def gds(self) -> bool:
+        return time.monotonic() >= self._no_gds_until
 
     @property
     def writable(self) -> bool:
@@ -76,6 +85,10 @@ class Drive:
             self.catalog.retell()
 
     def fail_read(self, transfer: Transfer, extent: str, error: Exception) -> None:
+        if isinstance(error, OSError) and error.errno in _PROCESS_LIMITS:
+            self._tally.fault("read_error", error.errno, f"cannot read from {self.root}: {error}")
+            transfer.fail()
+            return
         if isinstance(error, Damaged):
             message = f"dropping extent {extent} in {self.root}: {error}"
             self._tally.fault(error.cause, self.root, message)
@@ -104,8 +117,12 @@ class Drive:
     def _count_other(self, error: Exception) -> None:
         """An error that says nothing against the file or the drive."""
         if isinstance(error, GdsRefused):
-            self._tally.fault("gds_refused", self.root, f"{self.root} goes on without GDS: {error}")
-            self.gds = False
+            message = f"{self.root} goes without GDS for {self._gds_pause_s:g} s: {error}"
+            self._tally.fault("gds_refused", self.root, message)
+            # One bad file or a full drive passes. If GDS stays broken, each try costs a recompute.
+            if self.gds:
+                self._no_gds_until = time.monotonic() + self._gds_pause_s
+                self._gds_pause_s *= 2
         else:
             logger.error("Strata: a disk transfer failed", exc_info=error)
             self._tally.fault("device", self.root, f"a disk transfer failed: {error}")

@@ -45,7 +45,12 @@ class ExtentReader:
         header, self._header_bytes = read_header(fd, self._file_id)
         if header.page_bytes != self.route.pages.page_bytes:
             raise Damaged("wrong_file", "its pages have another shape")
-        self._file = self.route.open(fd, path, "r", self._cleanup)
+        try:
+            self._file = self.route.open(fd, path, "r", self._cleanup)
+        except GdsRefused:  # kvikio opens it again, by its name
+            if path.exists():
+                raise
+            raise Damaged("missing_file", "it is gone") from None
         first, targets = self.read.first, self.read.targets
         checksums = header.checksum_table[:, first : first + len(targets)].tobytes()
         return [

@@ -56,14 +56,14 @@ class DiskPiece(Piece):
     buffer: StagingBuffer | None
     release_buffer: Callable[[StagingBuffer], None]
     stop_timing: Callable[[], None] | None
-    # Another piece of the same load follows that is needed as soon, so the two may share calls.
+    # The load has a later piece that is just as urgent, so this one may wait to share its calls.
     may_wait: bool = False
 
     def copied(self) -> None:
         """The pages are in place, so all that is left is to checksum them there."""
         self.pages[0], self.pages[1] = self.pages[1], 0
         self._release()
-        # If its load fails, it waits until the next load, and that is not the drive's time.
+        # Stops the drive's clock now. If the load fails, no later piece triggers this one's launch.
         if self.may_wait:
             self.end()
 

@@ -28,7 +28,8 @@ _LEAST_CHUNKS = 16
 _SMALLEST_CHUNK_BYTES = MIB
 
 # A task's place in the queue is its layer for a step's load, and its file's number for any other.
-# A step opens its files between the reads of layer 0.
+# A step's opens come after layer 0 of its open files, which keeps the drive busy meanwhile, and
+# before any layer 1.
 _STEP_OPEN = 0.5
 # The place, a number that breaks ties, and a chunk to read or None to open the file.
 _Task = tuple[float, int, ExtentReader, PlannedChunk | None]
@@ -67,7 +68,7 @@ class Reads:
     ) -> None:
         self._drive, self._chunk_bytes, self._tally = drive, chunk_bytes, tally
         self._free, self._gpu_batches = buffers, device.is_gpu
-        # Each batch finds a free stream, and waking the next stage costs less for each chunk.
+        # Batches save calls. With one stream for each, a full window takes one round of launches.
         self._batch_chunks = len(buffers) // STREAMS
         self._batch: list[tuple[ExtentReader, DiskPiece]] = []
         # Those with tasks that no thread has taken yet.
@@ -160,7 +161,7 @@ class Reads:
                     self.idle.set()
             reading.in_flight.append(task[0])
             buffer = self._free.pop() if task[-1] else None
-            # Threads wake one another, so that the first read starts without a crowd.
+            # One at a time, since threads that all woke at once would delay the first read.
             self._wake_another()
             return reading, task, buffer
 
@@ -172,7 +173,7 @@ class Reads:
         else:
             now = time.monotonic()
             reading = max(self._readings, key=lambda reading: reading.urgency(now))
-        # Whatever else started now would be ahead of layer 0 of the files that are being opened.
+        # While a step opens files, any other read would delay their layer 0 in the drive's queue.
         goes_first = reading.transfer.for_step and reading.tasks[0][0] <= _STEP_OPEN
         return reading if goes_first or not self._step_opens else None
 
@@ -202,7 +203,7 @@ class Reads:
     def _stage(self, reading: _Reading, reader: ExtentReader, piece: DiskPiece) -> None:
         reading.queued_bytes -= piece.size
         self._batch.append((reader, piece))
-        # Nobody waits for a chunk until the rest of its layer, or of its load, is nearly there.
+        # A step needs whole layers, and any other load needs all its chunks.
         for_step = piece.transfer.for_step
         has_more = piece.layers.start in reading.in_flight if for_step else reading.tasks
         piece.may_wait = bool(has_more) and self._gpu_batches and reader.route.on_gpu

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from strata_vllm.device import Device
 
 
-def start_thread(name: str, device: Device, work: Callable[[], None], gentle: bool = True) -> None:
-    """`work` runs with the device current. A `gentle` thread takes no other's core as it wakes."""
+def start_thread(name: str, device: Device, work: Callable[[], None], batch: bool = True) -> None:
+    """`work` runs with the device current. A `batch` thread takes no other's core as it wakes."""
 
     def run() -> None:
-        if gentle:
+        if batch:
             _run_as_batch()
         with device.current():
             work()

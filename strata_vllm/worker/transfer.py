@@ -16,9 +16,9 @@ class Cancelled(Exception):
 class Transfer:
     """Counts down the pages that each layer still lacks."""
 
-    def __init__(self, job: Job, pages_by_layer: list[int], after: Event | None = None) -> None:
-        """`after` is the step that computes the blocks, for a job that takes them from the GPU."""
-        self.job, self.after = job, after
+    def __init__(self, job: Job, pages_by_layer: list[int], computed: Event | None = None) -> None:
+        """`computed` ends the step that fills the blocks, if the job takes them from the GPU."""
+        self.job, self.computed = job, computed
         self.for_step = isinstance(job, Load) and job.layerwise
         self.started_at = time.monotonic()
         self.failed = False

@@ -89,8 +89,8 @@ class Writes:
         transfer, job, header = writing.transfer, writing.job, writing.header
         if transfer.failed or not self._drive.writable:
             raise Cancelled
-        if transfer.after:
-            transfer.after.synchronize()
+        if transfer.computed:
+            transfer.computed.synchronize()
 
         @contextlib.contextmanager
         def disk_call(size: int) -> Iterator[None]:
@@ -102,6 +102,7 @@ class Writes:
         catalog, size = self._drive.catalog, len(header.encode()) + writing.data_bytes
         call.began = time.monotonic()
         catalog.run_deletes()
+        call.began = time.monotonic()  # each may wait for the folder's lock
 
         def is_erased() -> bool:
             return transfer.failed or catalog.is_erased(job)
@@ -114,7 +115,7 @@ class Writes:
 
 class ExtentWriter:
     def __init__(self, device: Device, buffer: StagingBuffer, chunk_bytes: int) -> None:
-        self._buffer, self._chunk_bytes, self._has_link = buffer, chunk_bytes, device.is_gpu
+        self._buffer, self._chunk_bytes, self._is_gpu = buffer, chunk_bytes, device.is_gpu
         self._stream: Stream = device.stream()
 
     def write(
@@ -151,7 +152,7 @@ class ExtentWriter:
     def _gather(self, route: Route, pages: Pages, padding: Pages) -> Checksums:
         if route.gpu_window:
             return self._stream.checksum(np.hstack([pages, padding]))
-        if route.on_gpu and self._has_link:
+        if route.on_gpu and self._is_gpu:
             # By DMA, and summed on the CPU, so that the write takes no SM from the model.
             try:
                 self._stream.copy(pages, to_gpu=False)

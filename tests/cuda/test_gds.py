@@ -10,7 +10,8 @@ from harness.rig import Rig, load, reads_of
 from strata_vllm.config import ConfigError
 from strata_vllm.device import driver
 from strata_vllm.storage import gds
-from strata_vllm.storage.extent import Damaged
+from strata_vllm.storage.extent import Damaged, read_header
+from strata_vllm.worker import drive, extent_reader
 from tests.stand_in.controls import counted
 from tests.worker.test_worker import fill, pages, succeeded
 
@@ -127,3 +128,22 @@ def test_a_gpu_with_no_room_for_the_window_does_without_gds(tmp_path):
         assert "by O_DIRECT (no GDS: cuMemAlloc failed" in rig.hello.io_paths
     with pytest.raises(ConfigError, match=r"io is gds, but .*OUT_OF_MEMORY"):
         Rig([[4096]], 1, 0, tmp_path, {"io": "gds"}).__enter__()
+
+
+def test_gds_is_tried_again_after_a_refusal_and_outlasts_an_eviction(tmp_path, monkeypatch):
+    monkeypatch.setattr(drive, "RETRY_S", 0)
+    with Rig([[9216] * 4], 8, 0, tmp_path, {"io": "gds"}) as rig:
+        rig.run(*(writes := rig.writes(SOURCES)))
+        with mock.patch.dict(os.environ, STAND_IN_CUFILE="refuses"):
+            assert not succeeded(rig.run(load(reads=reads_of(writes, TARGETS))))
+        with counted() as counts:
+            assert succeeded(rig.run(load(reads=reads_of(writes, TARGETS))))
+            assert counts.registered_transfers == 1
+
+        def read_and_evict(*arguments):
+            next(tmp_path.glob("*/*.strata")).unlink()
+            return read_header(*arguments)
+
+        monkeypatch.setattr(extent_reader, "read_header", read_and_evict)
+        report = rig.run(load(reads=reads_of(writes, TARGETS)))
+        assert [cause for name, cause in report.counts if name == "errors"] == ["missing_file"]

@@ -69,6 +69,7 @@ def test_host_memory_that_is_not_pinned(by_kernel, pinned_bytes):
             assert device.pin(source.address, pinned_bytes)
             cleanup.callback(device.unpin, source.address)
         stream = device.stream()
+        cleanup.callback(torch.cuda.set_stream, torch.cuda.current_stream())  # `copy` changes it
         with pytest.raises(RuntimeError, match="illegal memory access"):
             if by_kernel:
                 stream.checksum(pages)

@@ -78,3 +78,14 @@ def test_a_server_that_has_missed_records_erases_everything(folder):
     server.refresh()
     assert [(each.namespace, each.before) for each in heard] == [("", math.inf)]
     assert (folder.root / "strata.lock").stat().st_size <= 4096
+
+
+def test_an_erasure_by_age_leaves_a_file_that_was_written_again_meanwhile(folder):
+    headers = [describe(prompt) for prompt in range(20)]
+    for header in headers:
+        store(folder, header, used_at=1e9)
+    (eraser := Folder(folder.root)).start_erasure(b"operator", before=1.5e9)
+    eraser.finish_erasures(
+        lambda files: [store(folder, h, used_at=2e9) for h in headers if files > 4]
+    )
+    assert len(list(folder.root.glob("*/*.strata"))) == 20

@@ -1,7 +1,9 @@
 """The order of the pipeline's work, on a GPU whose copies and kernels end when a test says so."""
 
+import errno
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from harness.rig import Rig, load, reads_of, save
 from harness.strata import wait_until
 from strata_vllm.config import MIB, Settings
 from strata_vllm.device.cpu import CpuDevice, CpuStream
-from strata_vllm.protocol import Copy
+from strata_vllm.protocol import Copy, Lost
 from strata_vllm.worker.extent_reader import ExtentReader
 from tests.worker.test_worker import KIB, fill, pages, succeeded
 
@@ -207,3 +209,24 @@ def test_a_restore_reads_little_more_than_it_needs(tmp_path, page, first, count)
         rig.run(*(writes := rig.writes(list(range(200)))))
         report = rig.run(load(reads=reads_of(writes, list(range(count)), first)))
     assert 1 <= report.counts["bytes", "disk_read"] / (4 * page * count) <= 1.05
+
+
+def test_a_lack_of_descriptors_blames_neither_the_file_nor_the_drive(tmp_path, monkeypatch):
+    with on_disk(tmp_path, 2, 8) as rig:
+        rig.run(*(writes := rig.writes([0, 1, 2, 3])))
+        with monkeypatch.context() as patch:
+            refusal = mock.Mock(side_effect=OSError(errno.EMFILE, "Too many open files"))
+            patch.setattr("strata_vllm.worker.extent_reader.open_extent", refusal)
+            for _ in range(4):
+                (done,) = rig.run(load(reads=reads_of(writes, [4, 5, 6, 7]))).done
+                assert (done.failed, done.bad) == (True, ())
+        assert succeeded(rig.run(load(reads=reads_of(writes, [4, 5, 6, 7]))))
+
+
+def test_a_handshake_lists_no_file_that_came_and_went_during_a_sleep(tmp_path):
+    with on_disk(tmp_path, 2, 8) as rig, on_disk(tmp_path, 2, 8) as replica:
+        news = rig.worker.disk.drives[0].catalog.news
+        replica.run(*replica.writes([0, 1, 2, 3]))
+        wait_until(lambda: news)
+        next(tmp_path.glob("*/*.strata")).unlink()
+        assert [type(item) for item in rig.worker.hello().files] == [Lost]

@@ -71,6 +71,7 @@ void want(Stream* stream, uint64_t position) {
 }
 
 void add_work(Stream* stream, Work work) {
+    if (stream->destroyed) return fault("use of a stream that has been destroyed");
     stream->work.emplace_back(now(), std::move(work));
     stream->queued++;
     if (stand_in_pace.link_bytes_per_s) want(stream, stream->queued);
