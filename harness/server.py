@@ -269,6 +269,10 @@ def _is_float32(model: Path) -> bool:
     return config.exists() and json.loads(config.read_text()).get("dtype") == "float32"
 
 
+def has_only_loopback() -> bool:
+    return [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"]
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -13,7 +13,8 @@ from typing import Any
 
 from strata_vllm.adapter.support import check_arguments, uses_strata
 
-_DATA_PARALLEL = "STRATA_DATA_PARALLEL"
+_LOCAL_ENGINES = "STRATA_LOCAL_ENGINES"
+_COPIED_TO_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 # Within the 10 s that Docker allows.
 _SHUTDOWN_S = 5
 
@@ -179,16 +180,36 @@ def _prepare(config: Any) -> Any:
 
         mark_hashed_ids()
         # The engines of a dense model are each told that they are alone, yet share one budget.
-        sizes = parallel.data_parallel_size, parallel.data_parallel_size_local
-        os.environ[_DATA_PARALLEL] = "{} {}".format(*sizes)
+        os.environ[_LOCAL_ENGINES] = str(parallel.data_parallel_size_local)
+        os.environ[_COPIED_TO_RAY] = f"{os.environ.get(_COPIED_TO_RAY, '')},{_LOCAL_ENGINES}"
         # By default SIGTERM kills the engine at once, and the last answers' blocks with it.
         if "disk" in str(transfer.kv_connector_extra_config).lower():
             config.shutdown_timeout = config.shutdown_timeout or _SHUTDOWN_S
     return config
 
 
-def data_parallel_sizes(parallel: Any) -> tuple[int, int]:
-    """The server's engines, and how many of them are on this machine."""
-    known = f"{parallel.data_parallel_size} {parallel.data_parallel_size_local}"
-    engines, local = map(int, os.environ.get(_DATA_PARALLEL, known).split())
-    return engines, max(local, 1)
+def most_engines(parallel: Any) -> int:
+    """vLLM keeps this count for every server, even in an engine that is told that it is alone."""
+    return parallel.elastic_ep_max_dp_size
+
+
+def most_local_ranks(parallel: Any) -> int:
+    """Those that can come to share this machine's memory, over all the server's engines."""
+    from vllm import envs
+
+    engines = int(os.environ.get(_LOCAL_ENGINES, parallel.data_parallel_size_local))
+    if parallel.data_parallel_backend == "ray" and (
+        parallel.enable_elastic_ep or envs.VLLM_RAY_DP_PACK_STRATEGY == "fill"
+    ):
+        engines = most_engines(parallel)
+    ranks = max(engines, 1) * parallel.local_world_size
+    if parallel.use_ray:  # vLLM counts all of an engine's ranks as local, wherever Ray puts them
+        return min(ranks, int(_ray_node_gpus() / envs.VLLM_RAY_PER_WORKER_GPUS))
+    return ranks
+
+
+def _ray_node_gpus() -> float:
+    import ray
+
+    own = ray.get_runtime_context().get_node_id()
+    return next(node["Resources"]["GPU"] for node in ray.nodes() if node["NodeID"] == own)

@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import draft_layer_names
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
 from strata_vllm import logger
-from strata_vllm.adapter.reach import data_parallel_sizes, model_runner
+from strata_vllm.adapter.reach import model_runner, most_engines, most_local_ranks
 from strata_vllm.adapter.weights import LiveWeights
 from strata_vllm.config import ConfigError, Settings
 from strata_vllm.device import open_device
@@ -60,11 +60,10 @@ class WorkerAdapter:
                 g: groups[g].block_size * (spread if groups[g].dcp_sharded else 1) for g in pages
             },
         )
-        engines, local_engines = data_parallel_sizes(parallel)
         size = dram_per_pool(
             settings,
-            pools=engines * shelf.shards,
-            local_pools=local_engines * parallel.local_world_size // replicas,
+            pools=most_engines(parallel) * shelf.shards,
+            local_pools=most_local_ranks(parallel) // replicas,
             ranks_per_pool=replicas,
         )
         slots = size // slot_bytes(pages)

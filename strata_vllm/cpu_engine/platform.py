@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 
 class TorchCpuPlatform(CpuPlatform):
+    # Ray only counts its GPUs, so a node may offer some that it does not have.
+    ray_device_key = "GPU"
+
     @classmethod
     def import_kernels(cls) -> None:
         """The wheel's compiled operators need a CUDA driver."""

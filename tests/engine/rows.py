@@ -6,13 +6,17 @@ from functools import partialmethod
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 from harness import Completion, Server, agree, models
-from harness.strata import settle, strata
+from harness.strata import count, settle, strata
+from strata_vllm.config import MIB
 from strata_vllm.storage.extent import FileId, read_header
 
 # A short convolution forgets within three tokens, so a longer tail would hide a wrong state.
 PROMPT, STORED = models.prompt(643), 640
 MISS = {}
+BUDGET = {"dram_size": 64 * MIB, "disk_size": 128 * MIB}
 
 
 class BriefServer(Server):
@@ -119,6 +123,14 @@ def assert_same_without_connector(row, *cases, tolerance=1e-3, **request):
         for case in cases:
             server.reset_gpu_cache()
             assert agree(server.complete(case.prompt, **request), case.answer, tolerance)
+
+
+def assert_keeps_to_the_budget(server, engines=1):
+    assert count(server, "capacity_bytes", tier="dram") == pytest.approx(64 * MIB, abs=MIB)
+    # Engines share the files, so each may fill the whole folder.
+    assert count(server, "capacity_bytes", tier="disk") / engines == pytest.approx(
+        128 * MIB, abs=MIB
+    )
 
 
 def flip_last_byte(path):

@@ -9,21 +9,19 @@ import subprocess
 from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 
 from harness import Server, agree, models
-from harness.server import free_port
+from harness.server import free_port, has_only_loopback
 from harness.strata import count, settle, wait_until
 
 MOONCAKE = importlib.util.find_spec("mooncake")
-ONLY_LOOPBACK = [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"]
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not MOONCAKE, reason="needs mooncake-transfer-engine-non-cuda"),
     pytest.mark.skipif(
-        not ONLY_LOOPBACK,
+        not has_only_loopback(),
         reason="Mooncake listens on every interface, so run this where there is only loopback: "
         "unshare -rn sh -c 'ip link set lo up && pytest tests/engine/test_mooncake.py'",
     ),

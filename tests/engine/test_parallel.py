@@ -5,8 +5,10 @@ import pytest
 from harness import agree, models
 from harness.strata import count, wait_until
 from tests.engine.rows import (
+    BUDGET,
     STORED,
     Row,
+    assert_keeps_to_the_budget,
     assert_restores,
     assert_restores_from_both_tiers,
     assert_same_without_connector,
@@ -14,17 +16,6 @@ from tests.engine.rows import (
     store,
     store_a_turn,
 )
-
-MIB = 1 << 20
-BUDGET = {"dram_size": 64 * MIB, "disk_size": 128 * MIB}
-
-
-def assert_keeps_to_the_budget(server, engines=1):
-    assert count(server, "capacity_bytes", tier="dram") == pytest.approx(64 * MIB, abs=MIB)
-    # Engines share the files, so each may fill the whole folder.
-    assert count(server, "capacity_bytes", tier="disk") / engines == pytest.approx(
-        128 * MIB, abs=MIB
-    )
 
 
 def stored_blocks(row):

@@ -1,0 +1,36 @@
+"""Which ranks share the budget and a machine's memory, in set-ups that take several machines."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from strata_vllm.adapter import reach
+
+ON_RAY = {"use_ray": True, "data_parallel_backend": "ray"}
+
+
+@pytest.mark.parametrize(
+    ("parallel", "strategy", "ranks"),
+    [
+        ({}, "fill", 2),
+        ({"data_parallel_size_local": 3}, "strict", 6),
+        ({"use_ray": True, "local_world_size": 16}, "strict", 8),
+        (ON_RAY, "strict", 2),
+        (ON_RAY, "fill", 6),
+        (ON_RAY | {"enable_elastic_ep": True}, "strict", 6),
+        (ON_RAY | {"enable_elastic_ep": True, "elastic_ep_max_dp_size": 32}, "strict", 8),
+    ],
+)
+def test_the_ranks_on_a_machine_of_eight_gpus(monkeypatch, parallel, strategy, ranks):
+    monkeypatch.setattr(reach, "_ray_node_gpus", lambda: 8.0)
+    monkeypatch.setenv("VLLM_RAY_DP_PACK_STRATEGY", strategy)
+    monkeypatch.delenv("STRATA_LOCAL_ENGINES", raising=False)
+    usual = {
+        "use_ray": False,
+        "data_parallel_backend": "mp",
+        "enable_elastic_ep": False,
+        "elastic_ep_max_dp_size": 3,
+        "data_parallel_size_local": 1,
+        "local_world_size": 2,
+    }
+    assert reach.most_local_ranks(SimpleNamespace(**usual | parallel)) == ranks
