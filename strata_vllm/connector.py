@@ -41,6 +41,8 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._configs = self._settings, vllm_config, kv_cache_config
         self._collector: metrics.Collector | None = None
         self._ready = False
+        # Plans that come between a checkpoint and its restore. None at any other time.
+        self._put_off: list[Plan] | None = None
         if role is base.KVConnectorRole.SCHEDULER:
             recompute_failed_loads(vllm_config)
             # Setting any limit lets loads start while the batch is full. Ours is on their blocks.
@@ -115,7 +117,11 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def handle_preemptions(self, kv_connector_metadata: Plan) -> None:
         # The step's first hook, so loads get a head start. Saves pin their blocks themselves.
         if self._ready:
+            # Until a weight transfer ends, some weights have no memory and the rest are mixed.
+            kv_connector_metadata.asleep |= self._rank.host.has_incomplete_weight_update()
             self._rank.begin(kv_connector_metadata)
+        elif self._put_off is not None and kv_connector_metadata.jobs:
+            self._put_off.append(kv_connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._ready:
@@ -157,8 +163,29 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def shutdown(self) -> None:
         if self._ready:
             self._ready = False
-            self._rank.worker.drain(_DRAIN_S)
-            self._rank.worker.close()
+            self._rank.close(_DRAIN_S)
+
+    # Process checkpoints, in the scheduler and in the workers
+
+    @classmethod
+    def supports_checkpoint(cls, vllm_config: Any) -> bool:
+        return True
+
+    def checkpoint_prepare(self) -> None:
+        """An image holds no cache: it may be restored after an erasure, or on another machine."""
+        if self.role is base.KVConnectorRole.SCHEDULER:
+            self._scheduler.planner.tiers.clear()
+        else:
+            self.shutdown()
+            self._put_off = []
+
+    def checkpoint_restore(self) -> None:
+        """vLLM then repeats the handshake, which tells the scheduler what the folder holds."""
+        if self._put_off is not None:
+            self._rank.open()
+            for plan in self._put_off:
+                self._rank.catch_up(plan, _DRAIN_S)
+            self._ready, self._put_off = True, None
 
     # Metrics
 

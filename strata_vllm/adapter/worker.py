@@ -1,7 +1,10 @@
 """vLLM's KV tensors, ranks and forward pass, as the worker sees them."""
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import draft_layer_names
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
 from strata_vllm import logger
-from strata_vllm.adapter.reach import model_runner, most_engines, most_local_ranks
+from strata_vllm.adapter.reach import most_engines, most_local_ranks, vllm_worker
 from strata_vllm.adapter.weights import LiveWeights
 from strata_vllm.config import ConfigError, Settings
 from strata_vllm.device import open_device
@@ -38,7 +41,8 @@ class WorkerAdapter:
         pages, self._layer_index = map_pages(kv_cache_config, caches)
         where = next(iter(caches.values())).device
         device = open_device(where.type, where.index)
-        weights = LiveWeights(model_runner(), vllm_config.lora_config, device, rank)
+        self.host = vllm_worker()
+        weights = LiveWeights(self.host.model_runner, vllm_config.lora_config, device, rank)
         namespace = ""
         if settings.disk_path:
             loaded = weights.models, weights.as_loaded
@@ -67,8 +71,9 @@ class WorkerAdapter:
             ranks_per_pool=replicas,
         )
         slots = size // slot_bytes(pages)
-        shared = _shared_memory(replicas, slots * slot_bytes(pages)) if slots else -1
-        self.worker = Worker(settings, device, pages, rank, shelf, weights, slots, shared)
+        self._new_worker = partial(Worker, settings, device, pages, rank, shelf, weights, slots)
+        self._pool_memory = partial(_shared_memory, replicas, slots * slot_bytes(pages))
+        self.open()
 
         # A drafter's layers run after `end_forward`, which fences whatever is left.
         drafts = draft_layer_names(vllm_config)
@@ -76,6 +81,22 @@ class WorkerAdapter:
         self._unfenced: set[int] = set()
         self._weights, self._has_moved_kv = weights, False
         self._hooks_fire = _all_have_hooks(vllm_config, self._layer_index.keys() - drafts)
+
+    def open(self) -> None:
+        """Takes the DRAM, the threads and the folder. Identical ranks must all call it."""
+        with self._pool_memory() as shared:
+            self.worker = self._new_worker(shared)
+
+    def close(self, timeout_s: float) -> None:
+        self.worker.drain(timeout_s)
+        self.worker.close()
+        del self.worker  # and its DRAM with it
+
+    def catch_up(self, plan: Plan, timeout_s: float) -> None:
+        """Carries out a plan that came while the worker was closed, such as an erasure."""
+        self.begin(plan)
+        self.worker.drain(timeout_s)
+        self.worker.hello()  # takes the files that were found before it, so the next lists anew
 
     def begin(self, plan: Plan) -> None:
         if not self._has_moved_kv and any(not isinstance(job, Survey) for job in plan.jobs):
@@ -137,10 +158,12 @@ def _all_have_hooks(vllm_config: Any, names: set[str]) -> bool:
     return all(isinstance(modules.get(name), Attention | MLAAttention) for name in names)
 
 
-def _shared_memory(replicas: int, size: int) -> int:
+@contextlib.contextmanager
+def _shared_memory(replicas: int, size: int) -> Iterator[int]:
     """A descriptor for memory that identical ranks share. It has no name, so it cannot leak."""
-    if replicas == 1:
-        return -1
+    if replicas == 1 or not size:
+        yield -1
+        return
     import torch.distributed
 
     group = get_tp_group()
@@ -149,4 +172,7 @@ def _shared_memory(replicas: int, size: int) -> int:
     os.ftruncate(own, size)
     paths: list[Any] = [None] * group.world_size
     torch.distributed.all_gather_object(paths, f"/proc/{os.getpid()}/fd/{own}", group.cpu_group)
-    return os.open(paths[group.rank_in_group // replicas * replicas], os.O_RDWR)
+    with open(paths[group.rank_in_group // replicas * replicas], "r+b", 0) as shared:
+        torch.distributed.barrier(group.cpu_group)
+        os.close(own)
+        yield shared.fileno()

@@ -1,8 +1,10 @@
 """vLLM's resets, pauses and flags work with Strata as they do on a server with no connector."""
 
 import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -10,8 +12,10 @@ from vllm.engine.arg_utils import EngineArgs
 from harness import Server, agree, models
 from harness.server import ServerError
 from harness.strata import FaultyServer, count, settle, strata, wait_until
-from strata_vllm.config import ConfigError
-from tests.engine.rows import PROMPT, STORED, Row, assert_restores, compute, store
+from strata_vllm.config import MIB, ConfigError
+from tests.engine.extended import EXTENSIONS
+from tests.engine.rows import PROMPT, STORED, Row, assert_restores, compute, recompute, store
+from tests.engine.test_erasure import clear
 
 QUESTION = models.prompt(200, seed=5)
 ARGS = ("--max-num-seqs", 2, "--enable-sleep-mode")
@@ -94,6 +98,64 @@ def test_requests_that_run_queue_and_load_outlast_each_interruption(tmp_path, mo
             server.fault("")
         assert count(server, "errors") == 0
         assert count(server, "used_bytes", tier="disk")
+
+
+def prepare_checkpoint(server):
+    wait_until(lambda: server.post("/checkpoint/prepare")["state"] == "prepared")
+
+
+def resident_bytes(server):
+    return sum(p.memory_info().rss for p in psutil.Process(server.pid).children(recursive=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("identical_ranks", [1, 2])
+def test_a_checkpoint_holds_no_cache_and_finds_the_folder_as_it_is(tmp_path, identical_ranks):
+    model = models.llama(tmp_path / "model", num_key_value_heads=1)
+    args = (*ARGS, "--checkpoint-prepare-on-startup", "-tp", identical_ranks)
+    row = Row(model, tmp_path / "disk", args)
+
+    with row.serve(dram_size=1024 * MIB) as server:
+        prepare_checkpoint(server)
+        server.post("/checkpoint/restore")
+        case = store(server)
+        serving = resident_bytes(server)
+        prepare_checkpoint(server)
+        assert serving - resident_bytes(server) > 900 * MIB * identical_ranks
+        server.post("/checkpoint/restore")
+        assert_restores(server, "disk", case)
+        assert_restores(server, "dram", case)
+
+        for erase in (lambda: clear(row.disk), lambda: server.reset_gpu_cache(external=True)):
+            prepare_checkpoint(server)
+            assert row.files()
+            erase()
+            server.post("/checkpoint/restore")
+            assert agree(compute(server, PROMPT), case.answer)
+            assert_restores(server, "dram", case)
+
+
+@pytest.mark.slow
+def test_a_step_in_the_middle_of_a_weight_transfer_leaves_the_weights_alone(tmp_path, llama):
+    args = "--worker-extension-cls", "file_transfer.Extension"
+    args += "--weight-transfer-config", {"backend": "file"}
+    update = {"path": str(models.llama(tmp_path / "new", seed=1) / "model.safetensors")}
+
+    with Row(llama, tmp_path / "disk", args, EXTENSIONS).serve() as server:
+        old = store(server)
+        settle(server)
+        server.post("/start_weight_update")
+        for half in (0, 1):
+            server.post("/update_weights", {"update_info": update | {"half": half}})
+            server.reset_gpu_cache(external=True)  # an erasure takes a step
+            wait_until(lambda: not count(server, "used_bytes"))
+            time.sleep(1)
+        server.post("/finish_weight_update", {})
+
+        new = store(server)
+        assert not agree(new.answer, old.answer)
+        assert agree(new.answer, recompute(server, PROMPT))
+        assert_restores(server, "dram", new)
 
 
 @pytest.mark.parametrize("inside_multi_connector", [False, True])
