@@ -109,11 +109,10 @@ def resident_bytes(server):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("identical_ranks", [1, 2])
-def test_a_checkpoint_holds_no_cache_and_finds_the_folder_as_it_is(tmp_path, identical_ranks):
-    model = models.llama(tmp_path / "model", num_key_value_heads=1)
+@pytest.mark.parametrize(("model", "identical_ranks"), [(models.llama, 1), (models.deepseek, 2)])
+def test_a_checkpoint_holds_no_cache_and_rereads_the_folder(tmp_path, model, identical_ranks):
     args = (*ARGS, "--checkpoint-prepare-on-startup", "-tp", identical_ranks)
-    row = Row(model, tmp_path / "disk", args)
+    row = Row(model(tmp_path / "model"), tmp_path / "disk", args)
 
     with row.serve(dram_size=1024 * MIB) as server:
         prepare_checkpoint(server)
