@@ -117,8 +117,6 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def handle_preemptions(self, kv_connector_metadata: Plan) -> None:
         # The step's first hook, so loads get a head start. Saves pin their blocks themselves.
         if self._ready:
-            # Until a weight transfer ends, some weights have no memory and the rest are mixed.
-            kv_connector_metadata.asleep |= self._rank.host.has_incomplete_weight_update()
             self._rank.begin(kv_connector_metadata)
         elif self._put_off is not None and kv_connector_metadata.jobs:
             self._put_off.append(kv_connector_metadata)

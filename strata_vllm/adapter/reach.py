@@ -36,10 +36,11 @@ def recompute_failed_loads(vllm_config: Any) -> None:
             transfer.kv_load_failure_policy = "recompute"
 
 
-def vllm_worker() -> Any:
-    """The one that is calling a hook. Only it knows the weights in use."""
-    if worker := _caller_with("has_incomplete_weight_update"):
-        return worker
+def model_runner() -> Any:
+    """The runner of the worker that is calling a hook. Only it knows the weights in use."""
+    for names in _callers():
+        if runner := getattr(names.get("self"), "model_runner", None):
+            return runner
     raise RuntimeError("Strata was not started by a vLLM worker")
 
 

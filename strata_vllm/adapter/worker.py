@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import draft_layer_names
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
 from strata_vllm import logger
-from strata_vllm.adapter.reach import most_engines, most_local_ranks, vllm_worker
+from strata_vllm.adapter.reach import model_runner, most_engines, most_local_ranks
 from strata_vllm.adapter.weights import LiveWeights
 from strata_vllm.config import ConfigError, Settings
 from strata_vllm.device import open_device
@@ -43,8 +43,7 @@ class WorkerAdapter:
         pages, self._layer_index = map_pages(kv_cache_config, caches)
         where = next(iter(caches.values())).device
         device = open_device(where.type, where.index)
-        self.host = vllm_worker()
-        weights = LiveWeights(self.host.model_runner, vllm_config.lora_config, device, rank)
+        weights = LiveWeights(model_runner(), vllm_config.lora_config, device, rank)
         namespace = ""
         if settings.disk_path:
             loaded = weights.models, weights.as_loaded

@@ -26,12 +26,27 @@ INTERRUPTIONS = {
     "wait": [("/pause", {"mode": "wait"}), ("/resume", {})],
     "sleep": [("/sleep", {"level": 1, "mode": "keep"}), ("/wake_up", {})],
     "release": [("/pause", {"mode": "keep"}), ("/release_kv_cache_memory", {}), ("/wake_up", {})],
+    "checkpoint": [("/checkpoint/prepare", {"mode": "keep"}), ("/checkpoint/restore", {})],
+}
+ABORTS = {
+    "abort": [("/abort_requests", {"body": {}})],
+    "pause and abort": [("/pause", {"mode": "abort"}), ("/resume", {})],
+    "checkpoint and abort": [
+        ("/checkpoint/prepare", {"mode": "abort"}),
+        ("/checkpoint/restore", {}),
+    ],
 }
 
 
+def prepare_checkpoint(server):
+    wait_until(lambda: server.post("/checkpoint/prepare")["state"] == "prepared")
+
+
 def interrupt(server, name):
-    for path, query in INTERRUPTIONS[name]:
+    for path, query in (INTERRUPTIONS | ABORTS)[name]:
         assert server.post(path, **query) != {"success": False}
+        if path == "/checkpoint/prepare":  # it answers before the drain has ended
+            prepare_checkpoint(server)
 
 
 def answer_through(server, name, prompts, ready):
@@ -100,8 +115,21 @@ def test_requests_that_run_queue_and_load_outlast_each_interruption(tmp_path, mo
         assert count(server, "used_bytes", tier="disk")
 
 
-def prepare_checkpoint(server):
-    wait_until(lambda: server.post("/checkpoint/prepare")["state"] == "prepared")
+@pytest.mark.slow
+def test_aborted_loads_leave_no_block_held_and_the_prompt_stored(tmp_path, llama):
+    with FaultyServer(llama, tmp_path / "disk", ARGS, dram_size=0, layerwise="never") as server:
+        case = store(server)
+        for name in ABORTS:
+            settle(server)
+            server.reset_gpu_cache()
+            server.fault("slow 0.05")
+            (answer,) = answer_through(
+                server, name, [PROMPT], lambda: count(server, "queue_depth", queue="loads")
+            )
+            assert len(answer.tokens) < 24
+            server.fault("")
+            assert_restores(server, "disk", case)
+            wait_until(lambda: not server.metrics()["vllm:kv_cache_usage_perc"])
 
 
 def resident_bytes(server):
@@ -135,7 +163,7 @@ def test_a_checkpoint_holds_no_cache_and_rereads_the_folder(tmp_path, model, ide
 
 
 @pytest.mark.slow
-def test_a_step_in_the_middle_of_a_weight_transfer_leaves_the_weights_alone(tmp_path, llama):
+def test_kv_follows_a_weight_transfer_with_steps_between_its_chunks(tmp_path, llama):
     args = "--worker-extension-cls", "file_transfer.Extension"
     args += "--weight-transfer-config", {"backend": "file"}
     update = {"path": str(models.llama(tmp_path / "new", seed=1) / "model.safetensors")}
@@ -146,8 +174,8 @@ def test_a_step_in_the_middle_of_a_weight_transfer_leaves_the_weights_alone(tmp_
         server.post("/start_weight_update")
         for half in (0, 1):
             server.post("/update_weights", {"update_info": update | {"half": half}})
-            server.reset_gpu_cache(external=True)  # an erasure takes a step
-            wait_until(lambda: not count(server, "used_bytes"))
+            # Some weights have no memory now. An erasure has the engine step.
+            clear(tmp_path / "disk", "--older-than", "1d")
             time.sleep(1)
         server.post("/finish_weight_update", {})
 
