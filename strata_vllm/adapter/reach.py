@@ -6,8 +6,6 @@ Everything here leans on vLLM's internals, and is why the tested version is chec
 import functools
 import inspect
 import os
-import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -56,9 +54,13 @@ class EngineState:
         self._engine, self._scheduler = _caller_with("wake_up"), _caller_with("pause_state")
 
     @property
+    def has_loop(self) -> bool:
+        """An engine in its client's own process has none, and gets no notice of a stop."""
+        return hasattr(self._engine, "run_busy_loop")
+
+    @property
     def stopping(self) -> bool:
-        # An engine in its client's own process has no loop, and gets no notice.
-        return hasattr(self._engine, "run_busy_loop") and not self._engine.is_running()
+        return self.has_loop and not self._engine.is_running()
 
     @property
     def paused(self) -> bool:
@@ -75,19 +77,12 @@ class EngineState:
         """The caches are being reset by a pause or a sleep, and not by an operator's call."""
         return any(frame.function == "_reset_caches" for frame in inspect.stack(0))
 
-    def wake_every(self, seconds: float) -> bool:
-        """Has an idle engine ask the connector for work that often. False if it has no loop."""
+    def wake(self) -> None:
+        """Has an idle engine's loop ask the connector for work. Any thread may call it."""
         from vllm.v1.engine import EngineCoreRequestType
 
-        def wake() -> None:
-            while True:
-                time.sleep(seconds)
-                if self._engine.input_queue.empty():
-                    self._engine.input_queue.put((EngineCoreRequestType.WAKEUP, None))
-
-        if has_loop := hasattr(self._engine, "run_busy_loop"):
-            threading.Thread(target=wake, name="strata-heartbeat", daemon=True).start()
-        return has_loop
+        if self._engine.input_queue.empty():
+            self._engine.input_queue.put((EngineCoreRequestType.WAKEUP, None))
 
     def has_computed_tokens(self, request_id: str) -> bool:
         """Also of a finished request whose blocks vLLM still holds for a connector."""

@@ -12,6 +12,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
 from strata_vllm import logger
+from strata_vllm.adapter.alarm import POLL_S, ErasureAlarm
 from strata_vllm.adapter.events import Events
 from strata_vllm.adapter.media import MediaNames
 from strata_vllm.adapter.reach import EngineState, call_after
@@ -22,8 +23,8 @@ from strata_vllm.scheduler.shape import Engine, Group, Sequence
 
 # A decoding request fills a block only now and then, so it is looked at every so many steps.
 _DECODE_SWEEP_STEPS = 64
-# An idle engine with a disk tier steps this often, since news of an erasure travels with steps.
-_HEARTBEAT_S = 0.5
+# An erasure must be obeyed within 2 s, and a worker's news of the folder is as old as its step.
+_STALE_NEWS_S = 1.5
 _STORE_LIMITS = "max_offload_tokens", "lmcache.max_offload_tokens"
 _SOURCES = {"dram": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
 
@@ -72,7 +73,6 @@ class VllmPool:
 class SchedulerAdapter:
     planner: Planner
     events: Events | None = None
-    _has_heartbeat = False
 
     def __init__(
         self, settings: Settings, vllm_config: Any, kv_cache_config: Any, manager: Any
@@ -105,8 +105,8 @@ class SchedulerAdapter:
             self.planner = Planner(self._settings, self._engine, self._pool, ranked)
             # One step at once, so that the gauges and the KV events show what the disk holds.
             self.planner.surveys.send()
-            if self.planner.tiers.room.disk_bytes:
-                self._has_heartbeat = self._engine_state.wake_every(_HEARTBEAT_S)
+            folders = self._settings.disk_path if self.planner.tiers.room.disk_bytes else ()
+            self._alarm = ErasureAlarm(folders, self._engine_state)
             logger.info("Strata: %s", _summary(self._settings, self._engine, self.planner, ranked))
             if envs.VLLM_USE_RUST_FRONTEND:
                 logger.warning(
@@ -217,8 +217,7 @@ class SchedulerAdapter:
         """vLLM asks once more after SIGTERM, and then steps until there is none or time is up."""
         if self._engine_state.stopping:
             self.planner.tiers.prepare_to_stop()
-        overdue = self._has_heartbeat and self.planner.idle_s > _HEARTBEAT_S / 2
-        if overdue and not self._engine_state.paused:
+        if self._alarm.ringing and self.planner.idle_s > POLL_S / 2:
             return True
         return self.planner.busy or bool(self.events and self.events.behind)
 
@@ -254,8 +253,8 @@ class SchedulerAdapter:
             self._arrived_while_paused.clear()
 
     def _arrive(self, sequence: Sequence) -> bool:
-        # After a pause, or in an engine with no loop, the folder may have been erased unheard.
-        if self.planner.tiers.room.disk_bytes and self.planner.idle_s > 3 * _HEARTBEAT_S:
+        # The alarm is off in a pause or with no loop, and sees no folder on another machine.
+        if self.planner.tiers.room.disk_bytes and self.planner.idle_s > _STALE_NEWS_S:
             self.planner.surveys.send_for_all()
         return self.planner.arrive(sequence)
 

@@ -58,6 +58,11 @@ def manifest_files(root: Path) -> list[tuple[float, int, Path]]:
     return files
 
 
+def recorded_erasures(root: Path) -> list[Erasure]:
+    """Without listing the folder."""
+    return erasure.decode((root / _LOCK_NAME).read_bytes()[_RECORDS_AT:])
+
+
 def stored_namespaces(roots: Iterable[Path], until: Iterable[str] = ()) -> set[str]:
     """Those that have files, from names alone. It stops early once one of `until` is found."""
     found: set[str] = set()

@@ -1,9 +1,12 @@
 """Tensor, pipeline, context and data parallelism: one budget, and a recompute for a bad shard."""
 
+import time
+
+import psutil
 import pytest
 
 from harness import agree, models
-from harness.strata import count, wait_until
+from harness.strata import count, settle, wait_until
 from tests.engine.rows import (
     BUDGET,
     STORED,
@@ -16,6 +19,7 @@ from tests.engine.rows import (
     store,
     store_a_turn,
 )
+from tests.engine.test_erasure import PROMISED_S, clear
 
 
 def stored_blocks(row):
@@ -56,6 +60,25 @@ def test_a_bad_shard_in_a_background_load_costs_a_recompute(tmp_path, llama):
     row = Row(llama, tmp_path, ("-pp", 2))
 
     assert_same_without_connector(row, assert_survives_bad_shards(row, layerwise="never"))
+
+
+@pytest.mark.slow
+def test_idle_ranks_rest_and_still_obey_an_erasure(tmp_path, llama):
+    def cpu_s():
+        return sum(sum(p.cpu_times()[:2]) for p in psutil.Process(server.pid).children(True))
+
+    with Row(llama, tmp_path, ("-tp", 2)).serve() as server:
+        store(server)
+        settle(server)
+        assert count(server, "used_bytes", tier="dram")
+        time.sleep(2)
+        before = cpu_s()
+        time.sleep(4)
+        assert cpu_s() - before < 0.4
+
+        clear(tmp_path)
+        time.sleep(PROMISED_S)
+        assert not count(server, "used_bytes")
 
 
 @pytest.mark.slow

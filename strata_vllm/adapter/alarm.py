@@ -1,0 +1,44 @@
+"""Wakes an idle engine after an erasure, since the workers' news of it travels only with steps."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from strata_vllm.adapter.reach import EngineState
+from strata_vllm.storage.erasure import Erasure
+from strata_vllm.storage.folder import recorded_erasures
+
+POLL_S = 0.25
+# Long enough for every rank to have found the record too.
+_RINGS_S = 2.0
+
+
+class ErasureAlarm:
+    """Steps at a steady beat would not do: vLLM's processes spin for a second after each."""
+
+    def __init__(self, paths: Iterable[str], engine: EngineState) -> None:
+        self._engine, self._until = engine, 0.0
+        self._records: dict[str, list[Erasure]] = {path: [] for path in paths}
+        if self._records and engine.has_loop:
+            threading.Thread(target=self._watch, name="strata-alarm", daemon=True).start()
+
+    @property
+    def ringing(self) -> bool:
+        return time.monotonic() < self._until and not self._engine.paused
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(POLL_S)
+            if not self._engine.paused and self._has_news():
+                self._until = time.monotonic() + _RINGS_S
+            if self.ringing:
+                self._engine.wake()
+
+    def _has_news(self) -> bool:
+        before = dict(self._records)
+        for path in before:
+            with contextlib.suppress(OSError):  # the workers report a folder that fails
+                self._records[path] = recorded_erasures(Path(path))
+        return self._records != before
