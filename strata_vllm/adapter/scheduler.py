@@ -15,6 +15,7 @@ from strata_vllm import logger
 from strata_vllm.adapter.events import Events
 from strata_vllm.adapter.media import MediaNames
 from strata_vllm.adapter.reach import EngineState, call_after
+from strata_vllm.adapter.updates import EncoderOutputs, WeightCalls
 from strata_vllm.config import Settings, format_size
 from strata_vllm.protocol import BASE_MODEL, Hello, Plan, Report
 from strata_vllm.scheduler.planner import Planner
@@ -96,6 +97,9 @@ class SchedulerAdapter:
         self._arrived_while_paused: dict[str, Sequence] = {}
         call_after(manager, "reset_prefix_cache", self._after_gpu_reset)
         self._engine_state.before_running_reset(self._preempt_loads)
+        engine, scheduler = self._engine_state._engine, self._engine_state._scheduler
+        self._weight_calls = WeightCalls(engine, lambda model: self.planner.doubt_weights(model))
+        self._encoder = EncoderOutputs(scheduler)
 
     def greet(self, hellos: Iterable[Hello]) -> None:
         ranked = sorted(hellos, key=lambda hello: hello.rank)
@@ -103,6 +107,7 @@ class SchedulerAdapter:
             self.planner.greet(ranked)
         else:
             self.planner = Planner(self._settings, self._engine, self._pool, ranked)
+            self.planner.on_new_weights = self._encoder.forget_all
             # One step at once, so that the gauges and the KV events show what the disk holds.
             self.planner.surveys.send()
             if self.planner.tiers.room.disk_bytes:
@@ -122,6 +127,7 @@ class SchedulerAdapter:
     def arrive(self, request: Any) -> None:
         if lora := request.lora_request:
             self._notice_new_adapter(lora)
+            self._weight_calls.expect(lora)
         sequence = Sequence(
             request.request_id,
             request.block_hashes,
@@ -155,6 +161,11 @@ class SchedulerAdapter:
         sequence = self.requests[request.request_id][1]
         sequence.may_load = not request.skip_reading_external_kv
         sequence.junction_tokens = request.shared_prefix_boundary
+        self._weight_calls.load_adapters()
+        if self._encoder.stale and self._encoder.are_stale(request):
+            if sequence.may_load:
+                return None, False
+            self.planner.isolate(sequence)  # vLLM will not let it wait
         if request.has_failed_kv_load and request.prefill_stats:
             # After a failed layer-wise load, vLLM would still tell the client of cached tokens.
             prompt = request.num_prompt_tokens
@@ -184,6 +195,7 @@ class SchedulerAdapter:
         if output.preempted_req_ids and self._preempts_scheduled:
             self._pool.forget_unscheduled(scheduled)
         self._engine_state.requeue_failed_load()
+        self._encoder.tell_workers(output)
         if self._survives_failed_steps:
             self._doubt_step(bool(scheduled))
         self._steps += 1
@@ -269,6 +281,10 @@ class SchedulerAdapter:
         hashed = lora.lora_name, lora.lora_path
         if self._adapter_ids.get(hashed, lora.lora_int_id) != lora.lora_int_id:
             self._pool.forget_all()
+            self._encoder.forget_all()
+            for _, sequence in self.requests.values():
+                if sequence.adapter == self._adapter_ids[hashed]:
+                    self.planner.isolate(sequence)
         self._adapter_ids[hashed] = lora.lora_int_id
 
     def _offer_last_state(self, sequence: Sequence, group: Group, computed: int) -> None:
@@ -301,7 +317,7 @@ class SchedulerAdapter:
 
         No request will read those blocks, so dropping the hashes is enough.
         """
-        self.planner.surveys.doubt_weights()
+        self.planner.doubt_weights()
         if not succeeded:
             tables = (table for m in self._managers for table in m.req_to_blocks.items())
             if any(blocks and self._engine_state.has_computed_tokens(r) for r, blocks in tables):

@@ -79,6 +79,8 @@ class Planner:
         self._admitted: set[Sequence] = set()
         self.prefilling: dict[Sequence, None] = {}
         self.surveys = Surveys(self.jobs, self._match_again)
+        # Set to hear that weights have changed under KV that was already computed.
+        self.on_new_weights: Callable[[], None] = lambda: None
         self._planned_at = clock()
         # vLLM admits a request right after its lookup, so one offer is enough to remember.
         self._offered: tuple[Sequence, Match, Offer] | None = None
@@ -96,7 +98,8 @@ class Planner:
         now = sequence.arrived_at = self._clock()
         was_idle = not self._live and now - self._planned_at > _IDLE_S
         self._live[sequence] = None
-        self.surveys.check_doubted_weights()
+        if self.surveys.check_doubted_weights():
+            self._guard_impatient([sequence])
         self._identify(sequence)
         out_of_date = sequence.salt is None or (was_idle and self.tiers.room.disk_bytes)
         survey = self.surveys.send() if out_of_date else 0
@@ -120,7 +123,8 @@ class Planner:
             return None
         sequence.still_waits = None
         self.requeue(sequence)
-        self.surveys.check_doubted_weights()
+        if self.surveys.awaits_weights(sequence):
+            return None  # even its hit on the GPU may be of the old weights
         self._identify(sequence)
         if not sequence.may_load:
             return _MISS
@@ -211,8 +215,7 @@ class Planner:
         for key, value in report.counts.items():
             self.counts[key] += value
         if sum(self._salts.hear(weights) for weights in report.weights):
-            self._gpu.forget_all()
-            self.saves.drop_held("new_weights")
+            self._leave_old_weights()
         self._hear_files(report.files)
         for done in report.done:
             for name in done.bad:
@@ -233,6 +236,16 @@ class Planner:
     def idle_s(self) -> float:
         """Since the last step. The workers' news of the folder is as old."""
         return self._clock() - self._planned_at
+
+    def doubt_weights(self, model: bool = True) -> None:
+        """No request is admitted until the workers have said whether their weights changed."""
+        self.surveys.doubt_weights(model)
+        self._guard_impatient(self._live.keys() - self._admitted)
+
+    def isolate(self, sequence: Sequence) -> None:
+        """The request goes on, and leaves nothing that another could hit."""
+        sequence.store_tokens = 0
+        self._gpu.isolate(sequence.id)
 
     def doubt_step(self) -> None:
         """Holds saves back until this step has reported, since it or a load in it may fail."""
@@ -268,8 +281,21 @@ class Planner:
         self._gpu.forget_all()
         for sequence in requests:
             if sequence.arrived_at < before:
-                sequence.store_tokens = 0
-                self._gpu.isolate(sequence.id)
+                self.isolate(sequence)
+
+    def _guard_impatient(self, queued: Iterable[Sequence]) -> None:
+        """vLLM lets no request wait that may not load, though it can hit on the GPU."""
+        if not all(sequence.may_load for sequence in queued):
+            self._gpu.forget_all()
+
+    def _leave_old_weights(self) -> None:
+        self._gpu.forget_all()
+        self.saves.drop_held("new_weights")
+        # Their next blocks rest on the old weights, and would be cached under the usual hashes.
+        for sequence in self._admitted:
+            if sequence.salt is None or sequence.salt != self._salts.salt(sequence.adapter):
+                self.isolate(sequence)
+        self.on_new_weights()
 
     def _limit(self, tokens: int) -> int:
         return self._engine.align(tokens - self._engine.reserved_tokens)

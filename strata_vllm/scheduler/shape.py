@@ -103,6 +103,7 @@ class Sequence:
     # vLLM asks about every waiting request each step. This answers without a lookup.
     still_waits: Wait | None = None
     joined_cohort: bool = False
+    awaited_check: int = 0
 
     def block_hash(self, group: Group, block: int) -> bytes:
         return self.hashes[(block + 1) * group.hashes_per_block - 1]

@@ -13,8 +13,8 @@ class Surveys:
     def __init__(self, jobs: Jobs, on_news: Callable[[Sequence], None]) -> None:
         self._jobs, self._on_news = jobs, on_news
         self.waiting: dict[Sequence, int] = {}
-        self._answered = self._for_all = 0
-        self._weights_in_doubt = False
+        self._answered = self._for_all = self._of_weights = 0
+        self._weights_in_doubt = self._model_in_doubt = False
 
     def send(self, check_weights: bool = False) -> int:
         def end(ok: bool) -> None:
@@ -30,14 +30,26 @@ class Surveys:
         """Its answer can take stored blocks away, so even a request that has them all waits."""
         self._for_all = self.send(check_weights)
 
-    def doubt_weights(self) -> None:
-        """The GPU's cache was reset, as it is around new weights: check them before any reuse."""
+    def doubt_weights(self, model: bool) -> None:
+        """An adapter may have changed, or the `model` too: check before any reuse."""
+        self._model_in_doubt |= model
         self._weights_in_doubt = True
 
-    def check_doubted_weights(self) -> None:
+    def check_doubted_weights(self) -> bool:
+        """Returns whether the answer is still out."""
         if self._weights_in_doubt:
-            self._weights_in_doubt = False
-            self.send_for_all(check_weights=True)
+            self.send_for_all(check_weights=self._model_in_doubt)
+            self._weights_in_doubt = self._model_in_doubt = False
+            self._of_weights = self._for_all
+        return self._of_weights > self._answered
+
+    def awaits_weights(self, sequence: Sequence) -> bool:
+        """It waits for one check at a time, so that a stream of them cannot starve it."""
+        if self.check_doubted_weights() and sequence.may_load:
+            sequence.awaited_check = sequence.awaited_check or self._of_weights
+        if sequence.awaited_check <= self._answered:
+            sequence.awaited_check = 0
+        return sequence.awaited_check > 0
 
     def hold(self, sequence: Sequence, survey: int, incomplete: bool) -> bool:
         """Has a new request wait for the survey, or an open one, if that could change its match."""
