@@ -14,6 +14,7 @@ from vllm.v1.request import RequestStatus
 from strata_vllm import logger
 from strata_vllm.adapter.events import Events
 from strata_vllm.adapter.media import MediaNames
+from strata_vllm.adapter.neighbours import Neighbours
 from strata_vllm.adapter.reach import EngineState, call_after
 from strata_vllm.adapter.updates import EncoderOutputs, WeightCalls
 from strata_vllm.config import Settings, format_size
@@ -73,6 +74,7 @@ class VllmPool:
 class SchedulerAdapter:
     planner: Planner
     events: Events | None = None
+    _neighbours: Neighbours | None = None
     _has_heartbeat = False
 
     def __init__(
@@ -100,6 +102,9 @@ class SchedulerAdapter:
         engine, scheduler = self._engine_state._engine, self._engine_state._scheduler
         self._weight_calls = WeightCalls(engine, lambda model: self.planner.doubt_weights(model))
         self._encoder = EncoderOutputs(scheduler)
+        if scheduler and hasattr(scheduler.connector, "sub_connectors"):
+            self._engine.has_neighbours = True
+            self._neighbours = Neighbours(scheduler.connector, manager.block_pool, self._engine)
 
     def greet(self, hellos: Iterable[Hello]) -> None:
         ranked = sorted(hellos, key=lambda hello: hello.rank)
@@ -128,6 +133,8 @@ class SchedulerAdapter:
         if lora := request.lora_request:
             self._notice_new_adapter(lora)
             self._weight_calls.expect(lora)
+        if self._neighbours and self.planner.tiers.room.disk_bytes:
+            self._neighbours.arrive(request)
         sequence = Sequence(
             request.request_id,
             request.block_hashes,
@@ -162,6 +169,8 @@ class SchedulerAdapter:
         sequence.may_load = not request.skip_reading_external_kv
         sequence.junction_tokens = request.shared_prefix_boundary
         self._weight_calls.load_adapters()
+        if self._neighbours:
+            self._neighbours.lookup(sequence)
         if self._encoder.stale and self._encoder.are_stale(request):
             if sequence.may_load:
                 return None, False
@@ -178,6 +187,8 @@ class SchedulerAdapter:
     def admit(self, request: Any, external: int) -> None:
         sequence = self.requests[request.request_id][1]
         self._hits = self.planner.admit(sequence, request.num_tokens, external)
+        if self._neighbours:
+            self._neighbours.admit(sequence, request.num_tokens, external)
         if self.events:
             self.events.admit(sequence, self._engine.groups)
 
@@ -248,6 +259,8 @@ class SchedulerAdapter:
             if group.offered_only and self.planner.is_running(sequence):
                 self._offer_last_state(sequence, group, computed)
         self.planner.finish(sequence, computed)
+        if self._neighbours:
+            self._neighbours.leave(sequence)
         del self.requests[sequence.id]
 
     def reset(self) -> None:

@@ -20,6 +20,8 @@ class Extent:
     # DRAM holds the first len(slots) blocks; the disk holds all or none.
     slots: list[int] = field(default_factory=list)
     on_disk: bool = False
+    # What DRAM holds goes back to another connector's KV, and is never written.
+    borrowed: bool = False
     # Blocks that a job in flight will add to `slots`, and whether one is writing the file.
     incoming: int = 0
     writing: bool = False

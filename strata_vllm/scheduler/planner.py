@@ -350,6 +350,8 @@ class Planner:
         if external != offer.tokens:
             match = self._match(sequence, sequence.local_tokens, sequence.computed_tokens, True)
             assert match.tokens == sequence.computed_tokens, "vLLM cut a hit where none can end"
+        if self._engine.has_neighbours:
+            sequence.borrowed = any(span.extent.borrowed for span in match.spans)
         blocks = sum(span.stop - span.first for span in match.spans)
         from_disk = external * sum(span.disk_blocks for span in match.spans) // blocks
         hits = {"dram": external - from_disk, "disk": from_disk}

@@ -105,12 +105,14 @@ class Saves:
         """Stores those of the blocks [first, stop) that are not stored yet."""
         tiers, index = self._tiers, self._tiers.index
         table = table or (lambda a, b: self._gpu.blocks(sequence.id, group.id, a, b))
+        if self._engine.has_neighbours and not sequence.borrowed:
+            self._replace_borrowed(sequence, group, first, stop)
         while first < stop:
             spans = list(index.spans(sequence, group, first, stop))
             tiers.use(sequence, [span.extent for span in spans])
             for extent, _, end in spans:
                 came_from_disk = end * group.block_tokens > sequence.local_tokens
-                if came_from_disk and extent.on_disk and not extent.incoming:
+                if came_from_disk and extent.on_disk and not (extent.incoming or sequence.borrowed):
                     blocks = table(extent.dram_stop, end) if first <= extent.dram_stop < end else []
                     if blocks and all(blocks):
                         self._hold(tiers.promote(extent, blocks, sequence), blocks, sequence)
@@ -127,6 +129,12 @@ class Saves:
                 else:
                     tiers.counts["dropped_blocks", "no_room"] += len(blocks)
             first = end
+
+    def _replace_borrowed(self, sequence: Sequence, group: Group, first: int, stop: int) -> None:
+        """The request's own blocks can go to the disk, so another connector's make way."""
+        for block in range(first, stop):
+            if (extent := self._tiers.index.find(sequence, group, block)) and extent.borrowed:
+                self._tiers.drop_from_dram(extent)
 
     def _hold(self, intake: Intake | None, blocks: list[int], sequence: Sequence) -> bool:
         if not intake:

@@ -46,6 +46,8 @@ class Engine:
     step_tokens: int
     prefix_caching: bool = True
     can_layerwise: bool = True
+    # Other connectors supply KV too.
+    has_neighbours: bool = False
     # Trailing tokens that are never restored: the one that gives logits, or a drafter's lookahead.
     reserved_tokens: int = 1
 
@@ -86,6 +88,8 @@ class Sequence:
     store_tokens: int = 1 << 62
     # A shared prefix ends here: window and state groups keep what a resume there needs.
     junction_tokens: int = 0
+    # Some of its KV goes back to another connector's, so none of it may reach the disk.
+    borrowed: bool = False
 
     arrived_at: float = 0.0
     # Follows each hash in a key, to tell weights apart. None until the workers have said.

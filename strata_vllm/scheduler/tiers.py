@@ -92,7 +92,12 @@ class Tiers:
         """Takes in newly computed blocks, or returns None if they are not worth any room."""
         extent.used_at = sequence.arrived_at - extent.depth_tokens * _DEPTH_S
         self.policy.assign(extent, sequence.visit)
-        if intake := self._place(extent, sequence, blocks):
+        extent.borrowed = sequence.borrowed
+        if extent.borrowed:
+            intake = self._save(extent, blocks, sequence)
+        else:
+            intake = self._place(extent, sequence, blocks)
+        if intake:
             self.index.add(extent)
         return intake
 
@@ -161,10 +166,13 @@ class Tiers:
     def erase(self, before: float) -> None:
         """Drops what was last used before then. A file that is still listed was not erased."""
         for extent in [e for e in self.index.by_name.values() if e.used_at < before]:
-            if not extent.on_disk:
-                self._drop(extent)
-            elif not extent.pins:
-                self._free_dram(extent)
+            self.drop_from_dram(extent)
+
+    def drop_from_dram(self, extent: Extent) -> None:
+        if not extent.on_disk:
+            self._drop(extent)
+        elif not extent.pins:
+            self._free_dram(extent)
 
     def clear_dram(self) -> None:
         """Copies of files stay for as long as a job or a queued request relies on them."""
@@ -218,7 +226,7 @@ class Tiers:
         extent.incoming = count
         extent.pins += 1
         for victim in victims:
-            if victim.slots and self.room.disk_bytes and not victim.on_disk:
+            if victim.slots and self.room.disk_bytes and _lacks_file(victim):
                 cause = "disk_behind" if awaits_write(victim) else "write_gate"
                 self.counts["dropped_blocks", cause] += len(victim.slots)
             self._evict(victim, DRAM)
@@ -234,7 +242,7 @@ class Tiers:
             first = len(extent.slots)
             extent.slots += slots
             self._changed(extent, DRAM, first, len(extent.slots), True)
-            if self.room.disk_bytes and not extent.on_disk and self._writes_behind(extent):
+            if self.room.disk_bytes and _lacks_file(extent) and self._writes_behind(extent):
                 self._unwritten[extent] = sequence
         else:
             self.free_slots += slots
@@ -318,7 +326,7 @@ class Tiers:
             self.policy.leave(extent, DRAM)
             self._changed(extent, DRAM, 0, len(extent.slots), False)
             self.free_slots += extent.slots
-            extent.slots = []
+            extent.slots, extent.borrowed = [], False
 
     def _settle(self, extent: Extent) -> None:
         """Drops an extent that no tier holds whole, nor is about to."""
@@ -351,8 +359,12 @@ class Tiers:
             self.on_change(Change(extent, tier, first, stop, stored))
 
 
+def _lacks_file(extent: Extent) -> bool:
+    return not (extent.on_disk or extent.borrowed)
+
+
 def awaits_write(extent: Extent) -> bool:
-    return not extent.on_disk and (extent.reused or extent.rank.worth_writing is not False)
+    return _lacks_file(extent) and (extent.reused or extent.rank.worth_writing is not False)
 
 
 def is_head(extent: Extent, tail: Extent, sequence: Sequence | None) -> bool:

@@ -18,6 +18,7 @@ from tests.engine.rows import (
     BriefServer,
     Case,
     Row,
+    ask,
     assert_restores,
     compute,
     flip_last_byte,
@@ -136,11 +137,46 @@ def beside(row, connectors):
     return BriefServer(row.model, config, row.args, {"PYTHONPATH": os.pathsep.join(paths)})
 
 
+def example_connector(folder):
+    """It finds KV by the tokens alone."""
+    config = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+    return config | {"kv_connector_extra_config": {"shared_storage_path": folder}}
+
+
+@pytest.mark.slow
+def test_a_neighbour_s_stale_kv_and_all_that_rests_on_it_stay_off_the_disk(tmp_path, llama):
+    row = Row(models.llama(tmp_path / "new", seed=1), tmp_path / "disk")
+    other = example_connector(tmp_path / "other")
+    system = models.prompt(131, seed=1)
+    with BriefServer(llama, other) as server:
+        stale = server.complete(PROMPT)
+        server.complete(system)
+
+    own = strata(dram_size="64MiB", disk_path=row.disk)
+    turns = [PROMPT + models.prompt(64, seed) for seed in (2, 3)]
+    chats = [system + models.prompt(128, seed) for seed in range(4, 9)]
+    with beside(row, [own, other]) as server:
+        assert server.complete(PROMPT).cached_tokens == STORED
+        assert server.complete(turns[0]).cached_tokens == STORED
+        assert ask(server, turns[1])[1] == {"dram": STORED}
+
+        # A borrowed system prompt is recomputed, once that is cheaper than what rests on it.
+        assert server.complete(system).cached_tokens == 128
+        cached = [server.complete(chat).cached_tokens for chat in chats]
+
+    with row.serve() as server:
+        assert not agree(compute(server, PROMPT), stale)
+        assert cached == [128, 128, 0, 128, 128]
+        assert_restores(server, "disk", Case(chats[-1], recompute(server, chats[-1]), 256))
+        for prompt in turns + chats[:2]:
+            answer, _ = ask(server, prompt)
+            assert agree(answer, recompute(server, prompt))
+
+
 @pytest.mark.slow
 def test_a_failed_layerwise_load_beside_another_connector_is_a_recompute(tmp_path, llama):
     row = Row(llama, tmp_path / "disk")
-    other = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
-    other["kv_connector_extra_config"] = {"shared_storage_path": tmp_path / "other"}
+    other = example_connector(tmp_path / "other")
     own = strata(dram_size="64MiB", disk_path=row.disk, layerwise="always")
 
     with beside(row, [own, other]) as server:
