@@ -1,5 +1,6 @@
 """vLLM's requests, block pool and steps, as the planner sees them."""
 
+import json
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -27,6 +28,7 @@ _DECODE_SWEEP_STEPS = 64
 # An idle engine with a disk tier steps this often, since news of an erasure travels with steps.
 _HEARTBEAT_S = 0.5
 _STORE_LIMITS = "max_offload_tokens", "lmcache.max_offload_tokens"
+_TAG = "lmcache.tag."
 _SOURCES = {"dram": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
 
 
@@ -52,10 +54,7 @@ class VllmPool:
         self._pool.evict_blocks({b.block_id for b in self._pool.blocks if b.block_hash})
 
     def isolate(self, request_id: str) -> None:
-        request = self._requests[request_id][0]
-        request.cache_salt = os.urandom(16).hex()
-        request.block_hashes.clear()
-        request.update_block_hashes()
+        _set_cache_salt(self._requests[request_id][0], os.urandom(16).hex())
 
     def forget_unscheduled(self, scheduled: Iterable[str]) -> None:
         """Drops the hashes that this step gave to blocks which none of its requests holds.
@@ -96,6 +95,7 @@ class SchedulerAdapter:
         self._engine_state = EngineState()
         self._media = MediaNames(vllm_config, manager.block_pool.hash_block_size)
         self._engine_state.before_arrival(self._media.rename)
+        self._engine_state.before_arrival(_salt_with_tags)
         self._arrived_while_paused: dict[str, Sequence] = {}
         call_after(manager, "reset_prefix_cache", self._after_gpu_reset)
         self._engine_state.before_running_reset(self._preempt_loads)
@@ -355,6 +355,19 @@ def _summary(settings: Settings, engine: Engine, planner: Planner, hellos: list[
     layerwise = settings.layerwise if engine.can_layerwise else "never for this model"
     dram = size(room.slots * planner.slot_bytes, dram_tokens)
     return f"DRAM {dram}; {disk}; placement {settings.placement}; layerwise {layerwise}"
+
+
+def _set_cache_salt(request: Any, salt: str) -> None:
+    request.cache_salt = salt
+    request.block_hashes.clear()
+    request.update_block_hashes()
+
+
+def _salt_with_tags(request: Any) -> None:
+    """Clients that were written for LMCache keep tenants apart by its tags."""
+    params = request.kv_transfer_params or {}
+    if tags := sorted((key, str(params[key])) for key in params if str(key).startswith(_TAG)):
+        _set_cache_salt(request, json.dumps([request.cache_salt, tags]))
 
 
 def _store_limit(request: Any) -> int | None:

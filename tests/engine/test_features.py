@@ -107,6 +107,17 @@ def test_the_samples_of_one_request_share_a_load(tmp_path, llama):
 
 
 @pytest.mark.slow
+def test_lmcache_s_tags_keep_tenants_apart(tmp_path, llama):
+    first, second = ({"kv_transfer_params": {"lmcache.tag.user": name}} for name in "ab")
+    with Row(llama, tmp_path).serve() as server:
+        case = store(server, **first)
+        assert server.complete(PROMPT, **second).cached_tokens == 0
+        compute(server, PROMPT)
+        compute(server, PROMPT, cache_salt="team", **first)
+        assert_restores(server, "dram", case, **first)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("multiprocessing", ["0", "1"])
 def test_the_offline_class(tmp_path, llama, multiprocessing):
     config = json.dumps(strata(dram_size="64MiB", disk_path=str(tmp_path / "disk")))
