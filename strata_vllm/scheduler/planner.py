@@ -96,7 +96,8 @@ class Planner:
     def arrive(self, sequence: Sequence) -> bool:
         """Returns whether some of the prompt is stored."""
         now = sequence.arrived_at = self._clock()
-        was_idle = not self._live and now - self._planned_at > _IDLE_S
+        sequence.woke_engine = now - self._planned_at > _IDLE_S
+        was_idle = sequence.woke_engine and not self._live
         self._live[sequence] = None
         if self.surveys.check_doubted_weights():
             self._guard_impatient([sequence])
@@ -368,8 +369,9 @@ class Planner:
         now = self._clock()
         for news in files:
             if isinstance(news, Erased):
-                # A request that is waiting for this very news has computed nothing yet.
-                self._erase(news.before, self._live.keys() - self.surveys.waiting.keys())
+                # A request that woke the engine to ask for this news came after the erasure.
+                later = {sequence for sequence in self.surveys.waiting if sequence.woke_engine}
+                self._erase(news.before, self._live.keys() - later)
                 obeyed = self.tiers.erasures_obeyed
                 self.tiers.erasures_obeyed = obeyed | {news.source: news.number}
             else:

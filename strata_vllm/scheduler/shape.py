@@ -92,6 +92,8 @@ class Sequence:
     borrowed: bool = False
 
     arrived_at: float = 0.0
+    # The engine had not stepped for a while, so its news of the folder was old.
+    woke_engine: bool = False
     # Follows each hash in a key, to tell weights apart. None until the workers have said.
     salt: bytes | None = None
     revisions: tuple[int, ...] = ()
