@@ -98,3 +98,7 @@ def test_a_prompt_from_another_server_comes_through_mooncake_and_stays(llama, st
         assert agree(second.complete(prompt), computed)
         assert count(second, "hit_tokens", tier="dram") == 320
         assert count(second, "errors") == 0
+
+    # Mooncake's keys do not cover the weights, so its KV must not outlive it.
+    assert not any((tmp_path / "second").glob("*/*.strata"))
+    assert any((tmp_path / "first").glob("*/*.strata"))
