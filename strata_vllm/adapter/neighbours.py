@@ -35,7 +35,7 @@ class Neighbours:
         Otherwise one borrowed system prompt would keep every conversation off it for good.
         """
         hashes, unwritten = request.block_hashes, self._unwritten_tokens
-        for first in unwritten.keys() & hashes if unwritten else ():
+        for first in self._counted_prefixes(hashes):
             if unwritten[first] >= request.num_prompt_tokens:
                 del unwritten[first]
                 request.prefix_cache_hit_limit = 0
@@ -59,6 +59,9 @@ class Neighbours:
             new = tokens - sequence.local_tokens - self._external_tokens
             for name in sequence.hashes[own if first is None else first :][:1]:
                 self._unwritten_tokens[name] = self._unwritten_tokens.get(name, 0) + new
+        else:
+            for name in self._counted_prefixes(sequence.hashes):
+                del self._unwritten_tokens[name]  # this request brings the prefix to the disk
 
     def leave(self, sequence: Sequence) -> None:
         """The request has ended, or has lost its blocks."""
@@ -72,6 +75,9 @@ class Neighbours:
     def _note_external(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         """Strata's own hook is told of no tokens but its own."""
         self._external_tokens = num_external_tokens
+
+    def _counted_prefixes(self, hashes: list[bytes]) -> set[bytes]:
+        return self._unwritten_tokens.keys() & hashes if self._unwritten_tokens else set()
 
     def _first_borrowed_hit(self, sequence: Sequence) -> int | None:
         if not (self._left or self._borrowers):
