@@ -1,5 +1,6 @@
 """vLLM's requests, block pool and steps, as the planner sees them."""
 
+import json
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,7 +16,9 @@ from strata_vllm import logger
 from strata_vllm.adapter.alarm import POLL_S, ErasureAlarm
 from strata_vllm.adapter.events import Events
 from strata_vllm.adapter.media import MediaNames
+from strata_vllm.adapter.neighbours import Neighbours
 from strata_vllm.adapter.reach import EngineState, call_after
+from strata_vllm.adapter.updates import EncoderOutputs, WeightCalls
 from strata_vllm.config import Settings, format_size
 from strata_vllm.protocol import BASE_MODEL, Hello, Load, Plan, Report
 from strata_vllm.scheduler.planner import Planner
@@ -26,6 +29,7 @@ _DECODE_SWEEP_STEPS = 64
 # An erasure must be obeyed within 2 s, and a worker's news of the folder is as old as its step.
 _STALE_NEWS_S = 1.5
 _STORE_LIMITS = "max_offload_tokens", "lmcache.max_offload_tokens"
+_TAG = "lmcache.tag."
 _SOURCES = {"dram": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
 
 
@@ -51,10 +55,7 @@ class VllmPool:
         self._pool.evict_blocks({b.block_id for b in self._pool.blocks if b.block_hash})
 
     def isolate(self, request_id: str) -> None:
-        request = self._requests[request_id][0]
-        request.cache_salt = os.urandom(16).hex()
-        request.block_hashes.clear()
-        request.update_block_hashes()
+        _set_cache_salt(self._requests[request_id][0], os.urandom(16).hex())
 
     def forget_unscheduled(self, scheduled: Iterable[str]) -> None:
         """Drops the hashes that this step gave to blocks which none of its requests holds.
@@ -73,6 +74,7 @@ class VllmPool:
 class SchedulerAdapter:
     planner: Planner
     events: Events | None = None
+    _neighbours: Neighbours | None = None
 
     def __init__(
         self, settings: Settings, vllm_config: Any, kv_cache_config: Any, manager: Any
@@ -93,9 +95,16 @@ class SchedulerAdapter:
         self._engine_state = EngineState()
         self._media = MediaNames(vllm_config, manager.block_pool.hash_block_size)
         self._engine_state.before_arrival(self._media.rename)
+        self._engine_state.before_arrival(_salt_with_tags)
         self._arrived_while_paused: dict[str, Sequence] = {}
         call_after(manager, "reset_prefix_cache", self._after_gpu_reset)
         self._engine_state.before_running_reset(self._preempt_loads)
+        engine, scheduler = self._engine_state._engine, self._engine_state._scheduler
+        self._weight_calls = WeightCalls(engine, lambda model: self.planner.doubt_weights(model))
+        self._encoder = EncoderOutputs(scheduler)
+        if scheduler and hasattr(scheduler.connector, "sub_connectors"):
+            self._engine.has_neighbours = True
+            self._neighbours = Neighbours(scheduler.connector, manager.block_pool, self._engine)
 
     def greet(self, hellos: Iterable[Hello]) -> None:
         ranked = sorted(hellos, key=lambda hello: hello.rank)
@@ -103,6 +112,7 @@ class SchedulerAdapter:
             self.planner.greet(ranked)
         else:
             self.planner = Planner(self._settings, self._engine, self._pool, ranked)
+            self.planner.on_new_weights = self._encoder.forget_all
             # One step at once, so that the gauges and the KV events show what the disk holds.
             self.planner.surveys.send()
             folders = self._settings.disk_path if self.planner.tiers.room.disk_bytes else ()
@@ -122,6 +132,9 @@ class SchedulerAdapter:
     def arrive(self, request: Any) -> None:
         if lora := request.lora_request:
             self._notice_new_adapter(lora)
+            self._weight_calls.expect(lora)
+        if self._neighbours and self.planner.tiers.room.disk_bytes:
+            self._neighbours.arrive(request)
         sequence = Sequence(
             request.request_id,
             request.block_hashes,
@@ -155,6 +168,13 @@ class SchedulerAdapter:
         sequence = self.requests[request.request_id][1]
         sequence.may_load = not request.skip_reading_external_kv
         sequence.junction_tokens = request.shared_prefix_boundary
+        self._weight_calls.load_adapters()
+        if self._neighbours:
+            self._neighbours.lookup(sequence)
+        if self._encoder.stale and self._encoder.are_stale(request):
+            if sequence.may_load:
+                return None, False
+            self.planner.isolate(sequence)  # vLLM will not let it wait
         if request.has_failed_kv_load and request.prefill_stats:
             # After a failed layer-wise load, vLLM would still tell the client of cached tokens.
             prompt = request.num_prompt_tokens
@@ -167,6 +187,8 @@ class SchedulerAdapter:
     def admit(self, request: Any, external: int) -> None:
         sequence = self.requests[request.request_id][1]
         self._hits = self.planner.admit(sequence, request.num_tokens, external)
+        if self._neighbours:
+            self._neighbours.admit(sequence, request.num_tokens, external)
         if self.events:
             self.events.admit(sequence, self._engine.groups)
 
@@ -184,6 +206,7 @@ class SchedulerAdapter:
         if output.preempted_req_ids and self._preempts_scheduled:
             self._pool.forget_unscheduled(scheduled)
         self._engine_state.requeue_failed_load()
+        self._encoder.tell_workers(output)
         if self._survives_failed_steps:
             self._doubt_step(bool(scheduled))
         self._steps += 1
@@ -237,6 +260,8 @@ class SchedulerAdapter:
             if group.offered_only and self.planner.is_running(sequence):
                 self._offer_last_state(sequence, group, computed)
         self.planner.finish(sequence, computed)
+        if self._neighbours:
+            self._neighbours.leave(sequence)
         del self.requests[sequence.id]
 
     def reset(self) -> None:
@@ -270,6 +295,10 @@ class SchedulerAdapter:
         hashed = lora.lora_name, lora.lora_path
         if self._adapter_ids.get(hashed, lora.lora_int_id) != lora.lora_int_id:
             self._pool.forget_all()
+            self._encoder.forget_all()
+            for _, sequence in self.requests.values():
+                if sequence.adapter == self._adapter_ids[hashed]:
+                    self.planner.isolate(sequence)
         self._adapter_ids[hashed] = lora.lora_int_id
 
     def _offer_last_state(self, sequence: Sequence, group: Group, computed: int) -> None:
@@ -302,7 +331,7 @@ class SchedulerAdapter:
 
         No request will read those blocks, so dropping the hashes is enough.
         """
-        self.planner.surveys.doubt_weights()
+        self.planner.doubt_weights()
         if not succeeded:
             tables = (table for m in self._managers for table in m.req_to_blocks.items())
             if any(blocks and self._engine_state.has_computed_tokens(r) for r, blocks in tables):
@@ -327,6 +356,19 @@ def _summary(settings: Settings, engine: Engine, planner: Planner, hellos: list[
     layerwise = settings.layerwise if engine.can_layerwise else "never for this model"
     dram = size(room.slots * planner.slot_bytes, dram_tokens)
     return f"DRAM {dram}; {disk}; placement {settings.placement}; layerwise {layerwise}"
+
+
+def _set_cache_salt(request: Any, salt: str) -> None:
+    request.cache_salt = salt
+    request.block_hashes.clear()
+    request.update_block_hashes()
+
+
+def _salt_with_tags(request: Any) -> None:
+    """Clients that were written for LMCache keep tenants apart by its tags."""
+    params = request.kv_transfer_params or {}
+    if tags := sorted((key, str(params[key])) for key in params if str(key).startswith(_TAG)):
+        _set_cache_salt(request, json.dumps([request.cache_salt, tags]))
 
 
 def _store_limit(request: Any) -> int | None:

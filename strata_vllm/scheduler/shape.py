@@ -46,6 +46,8 @@ class Engine:
     step_tokens: int
     prefix_caching: bool = True
     can_layerwise: bool = True
+    # Other connectors supply KV too.
+    has_neighbours: bool = False
     # Trailing tokens that are never restored: the one that gives logits, or a drafter's lookahead.
     reserved_tokens: int = 1
 
@@ -86,8 +88,12 @@ class Sequence:
     store_tokens: int = 1 << 62
     # A shared prefix ends here: window and state groups keep what a resume there needs.
     junction_tokens: int = 0
+    # Some of its KV goes back to another connector's, so none of it may reach the disk.
+    borrowed: bool = False
 
     arrived_at: float = 0.0
+    # The engine had not stepped for a while, so its news of the folder was old.
+    woke_engine: bool = False
     # Follows each hash in a key, to tell weights apart. None until the workers have said.
     salt: bytes | None = None
     revisions: tuple[int, ...] = ()
@@ -103,6 +109,7 @@ class Sequence:
     # vLLM asks about every waiting request each step. This answers without a lookup.
     still_waits: Wait | None = None
     joined_cohort: bool = False
+    awaited_check: int = 0
 
     def block_hash(self, group: Group, block: int) -> bytes:
         return self.hashes[(block + 1) * group.hashes_per_block - 1]
