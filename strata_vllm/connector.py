@@ -172,7 +172,7 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def checkpoint_prepare(self) -> None:
         """An image holds no cache: it may be restored after an erasure, or on another machine."""
         if self.role is base.KVConnectorRole.SCHEDULER:
-            self._scheduler.planner.tiers.clear()
+            self._scheduler.planner.forget_all()
         else:
             self.shutdown()
             self._put_off = []

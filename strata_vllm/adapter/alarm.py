@@ -1,6 +1,7 @@
 """Wakes an idle engine after an erasure, since the workers' news of it travels only with steps."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterable
@@ -18,8 +19,10 @@ _RINGS_S = 2.0
 class ErasureAlarm:
     """Steps at a steady beat would not do: vLLM's processes spin for a second after each."""
 
-    def __init__(self, paths: Iterable[str], engine: EngineState) -> None:
-        self._engine, self._until = engine, 0.0
+    def __init__(self, paths: Iterable[str], engine: EngineState, sees_all: bool) -> None:
+        """`sees_all` unless some ranks may have folders of their own on other machines."""
+        self._engine, self._sees_all = engine, sees_all
+        self._until = self._polled_at = -math.inf
         self._records: dict[str, list[Erasure]] = {path: [] for path in paths}
         if self._records and engine.has_loop:
             threading.Thread(target=self._watch, name="strata-alarm", daemon=True).start()
@@ -28,11 +31,21 @@ class ErasureAlarm:
     def ringing(self) -> bool:
         return time.monotonic() < self._until and not self._engine.paused
 
+    @property
+    def quiet(self) -> bool:
+        """Whether there has surely been no erasure for an idle engine to miss."""
+        now = time.monotonic()
+        return self._sees_all and self._until < now < self._polled_at + 4 * POLL_S
+
     def _watch(self) -> None:
         while True:
             time.sleep(POLL_S)
-            if not self._engine.paused and self._has_news():
+            if self._engine.paused:
+                self._polled_at = -math.inf
+                continue
+            if self._has_news():
                 self._until = time.monotonic() + _RINGS_S
+            self._polled_at = time.monotonic()
             if self.ringing:
                 self._engine.wake()
 

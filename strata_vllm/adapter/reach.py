@@ -6,6 +6,7 @@ Everything here leans on vLLM's internals, and is why the tested version is chec
 import functools
 import inspect
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -83,6 +84,13 @@ class EngineState:
 
         if self._engine.input_queue.empty():
             self._engine.input_queue.put((EngineCoreRequestType.WAKEUP, None))
+
+    def step_while(self, busy: Callable[[], bool]) -> None:
+        """For an idle engine with no loop, which would not step again before its next request."""
+        if hasattr(self._engine, "step_fn") and not self.has_loop:
+            while busy() and not self._scheduler.has_unfinished_requests():
+                self._engine.step_fn()
+                time.sleep(0.001)
 
     def has_computed_tokens(self, request_id: str) -> bool:
         """Also of a finished request whose blocks vLLM still holds for a connector."""

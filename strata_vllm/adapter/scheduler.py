@@ -91,7 +91,9 @@ class SchedulerAdapter:
         self._adapter_ids: dict[tuple[str, str], int] = {}
         self._steps = 0
         self._preempts_scheduled = vllm_config.scheduler_config.policy == "priority"
-        self._survives_failed_steps = vllm_config.parallel_config.enable_fault_tolerance
+        parallel = vllm_config.parallel_config
+        self._is_on_one_machine = parallel.nnodes == 1 and not parallel.use_ray
+        self._survives_failed_steps = parallel.enable_fault_tolerance
         self._engine_state = EngineState()
         self._media = MediaNames(vllm_config, manager.block_pool.hash_block_size)
         self._engine_state.before_arrival(self._media.rename)
@@ -116,7 +118,7 @@ class SchedulerAdapter:
             # One step at once, so that the gauges and the KV events show what the disk holds.
             self.planner.surveys.send()
             folders = self._settings.disk_path if self.planner.tiers.room.disk_bytes else ()
-            self._alarm = ErasureAlarm(folders, self._engine_state)
+            self._alarm = ErasureAlarm(folders, self._engine_state, self._is_on_one_machine)
             logger.info("Strata: %s", _summary(self._settings, self._engine, self.planner, ranked))
             if envs.VLLM_USE_RUST_FRONTEND:
                 logger.warning(
@@ -210,6 +212,7 @@ class SchedulerAdapter:
         if self._survives_failed_steps:
             self._doubt_step(bool(scheduled))
         self._steps += 1
+        self._ask_for_erasures()  # for those that arrive before this step has reported
         prefills = [sequence.id for sequence in planner.prefilling if sequence.id in scheduled]
         for request_id in prefills if self._steps % _DECODE_SWEEP_STEPS else scheduled:
             request, sequence = self.requests[request_id]
@@ -270,6 +273,7 @@ class SchedulerAdapter:
             self.planner.clear_dram()
         else:
             self.planner.erase_all()
+            self._engine_state.step_while(lambda: self.planner.busy)
 
     def _catch_up(self) -> None:
         if self._arrived_while_paused and not self._engine_state.paused:
@@ -278,10 +282,18 @@ class SchedulerAdapter:
             self._arrived_while_paused.clear()
 
     def _arrive(self, sequence: Sequence) -> bool:
-        # The alarm is off in a pause or with no loop, and sees no folder on another machine.
-        if self.planner.tiers.room.disk_bytes and self.planner.idle_s > _STALE_NEWS_S:
-            self.planner.surveys.send_for_all()
+        self._ask_for_erasures()
         return self.planner.arrive(sequence)
+
+    def _ask_for_erasures(self) -> None:
+        """Has new requests wait for the workers' news, if one may have gone unheard."""
+        planner = self.planner
+        if (
+            planner.idle_s > _STALE_NEWS_S
+            and planner.tiers.room.disk_bytes
+            and not self._alarm.quiet
+        ):
+            planner.surveys.send_for_all()
 
     def _doubt_step(self, computes: bool) -> None:
         """With fault tolerance the engine outlives a step that fails, and leaves garbage behind."""

@@ -13,9 +13,14 @@ class WeightCalls:
         self._engine = engine
         self._removed: set[int] = set()
         self._due: dict[int, Any] = {}
+
+        def on_rpc(method: Any, *_: Any, **__: Any) -> None:
+            if method != "has_incomplete_weight_update":  # a readiness probe
+                doubt(True)
+
         if hasattr(engine, "add_lora"):
             # Reloads, weight transfers and a trainer's own methods all go through this.
-            call_before(engine, "collective_rpc", lambda *_, **__: doubt(True))
+            call_before(engine, "collective_rpc", on_rpc)
             call_before(engine, "add_lora", lambda *_, **__: doubt(False))
             call_before(engine, "remove_lora", lambda lora_id: self._removed.add(lora_id))
 

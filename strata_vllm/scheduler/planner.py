@@ -236,7 +236,7 @@ class Planner:
     @property
     def idle_s(self) -> float:
         """Since the last step. The workers' news of the folder is as old."""
-        return self._clock() - self._planned_at
+        return abs(self._clock() - self._planned_at)  # the clock may have been set back
 
     def doubt_weights(self, model: bool = True) -> None:
         """No request is admitted until the workers have said whether their weights changed."""
@@ -267,15 +267,19 @@ class Planner:
         self.saves.drop_held("reset")
         self.tiers.clear_dram()
 
-    def erase_all(self) -> None:
-        """Erases both tiers, for the replicas that share the folder too."""
+    def forget_all(self) -> None:
+        """Leaves only the files, which the next handshake lists again."""
         self.tiers.clear()
         self._erase(math.inf, self._live)
+
+    def erase_all(self) -> None:
+        """Erases both tiers, for the replicas that share the folder too."""
+        self.forget_all()
         if self.tiers.room.disk_bytes:
             self.jobs.send(Erase(os.urandom(8)), lambda ok: None)
 
     def _erase(self, before: float, requests: Iterable[Sequence]) -> None:
-        """Those of the requests that came before then go on, and leave nothing behind."""
+        """Requests that arrived before then keep running, but nothing of theirs is kept."""
         if before == math.inf:
             self.saves.drop_held("reset")
         self.tiers.erase(before)

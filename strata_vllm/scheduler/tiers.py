@@ -164,7 +164,7 @@ class Tiers:
             self._drop(extent)
 
     def erase(self, before: float) -> None:
-        """Drops what was last used before then. A file that is still listed was not erased."""
+        """Drops what was last used before then. Erased files have been reported lost already."""
         for extent in [e for e in self.index.by_name.values() if e.used_at < before]:
             self.drop_from_dram(extent)
 

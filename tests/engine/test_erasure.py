@@ -1,5 +1,6 @@
 """`strata clear` and `reset_external` beside real servers."""
 
+import json
 import subprocess
 import sys
 import time
@@ -9,6 +10,7 @@ import pytest
 
 from harness import Server, agree
 from harness.models import prompt
+from harness.server import environment
 from harness.strata import FaultyServer, count, settle, strata, wait_until
 
 DOCUMENT, STORED = prompt(643), 640
@@ -93,3 +95,28 @@ def test_clear_reaches_a_paused_server_before_its_next_request(llama, tmp_path):
             time.sleep(0.5)
             server.post("/resume")
             assert queued.result().cached_tokens == 0
+
+
+OFFLINE = """
+import json, os, sys
+from vllm import LLM, SamplingParams
+
+model, config, prompt = sys.argv[1], *map(json.loads, sys.argv[2:])
+llm = LLM(model, dtype="float32", kv_transfer_config=config)
+(result,) = llm.generate([prompt], SamplingParams(max_tokens=1), use_tqdm=False)
+assert llm.reset_prefix_cache(reset_connector=True)
+print("cached", result.num_cached_tokens, flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_a_reset_lasts_though_an_engine_with_no_loop_is_never_asked_again(llama, tmp_path):
+    config = strata(dram_size="64MiB", disk_path=str(tmp_path / "kv"))
+    with Server(llama, config) as server:
+        server.complete(DOCUMENT, 1)
+    env = environment() | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    command = [sys.executable, "-c", OFFLINE, llama, json.dumps(config), json.dumps(DOCUMENT)]
+    assert f"cached {STORED}" in subprocess.check_output(command, env=env, cwd=tmp_path, text=True)
+    with Server(llama, config) as server:
+        assert server.complete(DOCUMENT, 1).cached_tokens == 0
