@@ -52,26 +52,26 @@ class EngineState:
     """Follows the engine and the scheduler that are building the connector."""
 
     def __init__(self) -> None:
-        self._engine, self._scheduler = _caller_with("wake_up"), _caller_with("pause_state")
+        self.engine, self.scheduler = _caller_with("wake_up"), _caller_with("pause_state")
 
     @property
     def has_loop(self) -> bool:
         """An engine in its client's own process has none, and gets no notice of a stop."""
-        return hasattr(self._engine, "run_busy_loop")
+        return hasattr(self.engine, "run_busy_loop")
 
     @property
     def stopping(self) -> bool:
-        return self.has_loop and not self._engine.is_running()
+        return self.has_loop and not self.engine.is_running()
 
     @property
     def paused(self) -> bool:
         """New requests are queued and not scheduled. A sleeping engine is paused too."""
-        return self._scheduler is not None and self._scheduler.pause_state.name != "UNPAUSED"
+        return self.scheduler is not None and self.scheduler.pause_state.name != "UNPAUSED"
 
     @property
     def asleep(self) -> bool:
         """The weights or the KV cache are unmapped."""
-        return self._engine is not None and self._engine.model_executor.is_sleeping
+        return self.engine is not None and self.engine.model_executor.is_sleeping
 
     @property
     def clearing_for_pause(self) -> bool:
@@ -82,34 +82,34 @@ class EngineState:
         """Has an idle engine's loop ask the connector for work. Any thread may call it."""
         from vllm.v1.engine import EngineCoreRequestType
 
-        if self._engine.input_queue.empty():
-            self._engine.input_queue.put((EngineCoreRequestType.WAKEUP, None))
+        if self.engine.input_queue.empty():
+            self.engine.input_queue.put((EngineCoreRequestType.WAKEUP, None))
 
     def step_while(self, busy: Callable[[], bool]) -> None:
         """For an idle engine with no loop, which would not step again before its next request."""
-        if hasattr(self._engine, "step_fn") and not self.has_loop:
-            while busy() and not self._scheduler.has_unfinished_requests():
-                self._engine.step_fn()
+        if hasattr(self.engine, "step_fn") and not self.has_loop:
+            while busy() and not self.scheduler.has_unfinished_requests():
+                self.engine.step_fn()
                 time.sleep(0.001)
 
     def has_computed_tokens(self, request_id: str) -> bool:
         """Also of a finished request whose blocks vLLM still holds for a connector."""
-        return self._scheduler.requests[request_id].num_computed_tokens > 0
+        return self.scheduler.requests[request_id].num_computed_tokens > 0
 
     def fail_load(self, request: Any) -> None:
         """Has vLLM discard a background load once it has ended, and compute the request."""
         waiting = type(request.status).WAITING_FOR_REMOTE_KVS
         if request.status != waiting:  # it has ended, and the request has found no room to run
             request.status = waiting
-            self._scheduler.finished_recving_kv_req_ids.add(request.request_id)
-        self._scheduler._handle_failed_recving({request.request_id})
+            self.scheduler.finished_recving_kv_req_ids.add(request.request_id)
+        self.scheduler._handle_failed_recving({request.request_id})
 
     def requeue_failed_load(self) -> None:
         """vLLM keeps its request first among those that hold blocks, though it holds none.
 
         If it needs the blocks of those behind it, none of them would ever run.
         """
-        scheduler, holders = self._scheduler, self._scheduler.kv_holding_waiting
+        scheduler, holders = self.scheduler, self.scheduler.kv_holding_waiting
         if len(holders) > 1 and not scheduler._holds_kv_blocks(holders.peek_request()):
             scheduler.waiting.prepend_request(holders.pop_request())
 
@@ -120,7 +120,7 @@ class EngineState:
             if reset_running_requests:
                 then()
 
-        call_before(self._scheduler, "reset_prefix_cache", check)
+        call_before(self.scheduler, "reset_prefix_cache", check)
 
     def before_arrival(self, then: Callable[[Any], None]) -> None:
         """Calls `then` with each new request, on the input thread and before any connector."""
@@ -129,20 +129,20 @@ class EngineState:
             then(request_and_wave[0])
             return request_and_wave
 
-        if hasattr(self._engine, "preprocess_add_request"):
-            call_after(self._engine, "preprocess_add_request", prepare)
+        if hasattr(self.engine, "preprocess_add_request"):
+            call_after(self.engine, "preprocess_add_request", prepare)
 
     def after_fault(self, then: Callable[[], None]) -> None:
         """Calls `then` once vLLM has taken back the steps that a fault left in flight."""
 
         def recover(_: None) -> None:
             # Under a connector vLLM frees a block after its last step, and would wait for these.
-            self._scheduler.processed_step_seq = self._scheduler.sched_step_seq
-            self._scheduler._drain_deferred_frees()
+            self.scheduler.processed_step_seq = self.scheduler.sched_step_seq
+            self.scheduler._drain_deferred_frees()
             then()
 
-        if hasattr(self._engine, "ft_sentinel"):  # an engine in its client's process has none
-            call_after(self._engine.ft_sentinel, "on_fault", recover)
+        if hasattr(self.engine, "ft_sentinel"):  # an engine in its client's process has none
+            call_after(self.engine.ft_sentinel, "on_fault", recover)
 
 
 def call_after(owner: Any, method: str, then: Callable[[Any], Any]) -> None:

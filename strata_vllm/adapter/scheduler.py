@@ -101,7 +101,7 @@ class SchedulerAdapter:
         self._arrived_while_paused: dict[str, Sequence] = {}
         call_after(manager, "reset_prefix_cache", self._after_gpu_reset)
         self._engine_state.before_running_reset(self._preempt_loads)
-        engine, scheduler = self._engine_state._engine, self._engine_state._scheduler
+        engine, scheduler = self._engine_state.engine, self._engine_state.scheduler
         self._weight_calls = WeightCalls(engine, lambda model: self.planner.doubt_weights(model))
         self._encoder = EncoderOutputs(scheduler)
         if scheduler and hasattr(scheduler.connector, "sub_connectors"):
@@ -273,12 +273,15 @@ class SchedulerAdapter:
             self.planner.clear_dram()
         else:
             self.planner.erase_all()
+            for sequence in self._arrived_while_paused.values():
+                self.planner.isolate(sequence)
             self._engine_state.step_while(lambda: self.planner.busy)
 
     def _catch_up(self) -> None:
         if self._arrived_while_paused and not self._engine_state.paused:
             for sequence in self._arrived_while_paused.values():
                 self._arrive(sequence)
+                sequence.woke_engine = False  # it may be older than an erasure in the pause
             self._arrived_while_paused.clear()
 
     def _arrive(self, sequence: Sequence) -> bool:

@@ -64,8 +64,8 @@ class LiveWeights:
         return Weights(self._rank, self.revision, dict(self._digests))
 
     def load_adapter(self, request: Any) -> None:
-        """Reads it now if vLLM would at the request's step, when its KV has already been loaded."""
-        if request.load_inplace or request.lora_int_id not in self._runner.list_loras():
+        """vLLM would reread an evicted adapter in the request's step, after its KV is loaded."""
+        if request.lora_int_id not in self._runner.list_loras():
             self._runner.add_lora(request)
 
     def doubt(self, result: Any = None) -> Any:

@@ -4,6 +4,7 @@ import math
 import random
 
 import pytest
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 from harness.models import prompt
@@ -118,3 +119,19 @@ def test_a_drive_that_was_not_cleared_keeps_its_files(world):
     idle_for(world, 2)
     hits = [cached_tokens(world, tokens) for tokens in (DOCUMENT, other)]
     assert sorted(hits) == [0, STORED]
+
+
+@pytest.mark.parametrize("how", ["clear", "reset_external"])
+def test_a_request_that_was_queued_in_a_pause_is_erased_too(world, how):
+    scheduler, queued = world.engine.scheduler, prompt(161, 1)
+    scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    request = world.ask(queued)
+    if how == "clear":
+        clear(world)
+    else:
+        scheduler.reset_prefix_cache(reset_connector=True)
+    idle_for(world, 2)
+    scheduler.set_pause_state(PauseState.UNPAUSED)
+    idle_for(world, 2)
+    assert world.answered(request)
+    assert cached_tokens(world, queued) == 0
