@@ -80,10 +80,8 @@ class Disk:
         self._reads: dict[Drive, Reads] = {}
         self._writes: dict[Drive, Writes] = {}
         for number, (catalog, refusal) in enumerate(zip(catalogs, refusals, strict=True)):
-            own, drive = (
-                buffers[number * per_drive :][:per_drive],
-                Drive(catalog, not refusal, tally),
-            )
+            own = buffers[number * per_drive :][:per_drive]
+            drive = Drive(catalog, not refusal, tally)
             reads = self._reads[drive] = Reads(
                 drive, device, own[writers:], self._chunk_bytes, tally
             )

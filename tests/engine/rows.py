@@ -104,7 +104,7 @@ def store_a_turn(server, stored=STORED, **request):
 def assert_restores(server, tier, *cases, tolerance=1e-3, **request):
     for case in cases:
         answer, hits = ask(server, case.prompt, **request)
-        assert hits == {tier: case.stored}
+        assert hits == {tier: case.stored}, (hits, answer)
         assert agree(answer, case.answer, tolerance), (answer, case.answer)
 
 

@@ -322,5 +322,6 @@ def test_a_replica_with_adapters_and_more_engines_hits(tmp_path, llama):
     row = Row(llama, tmp_path / "disk")
     with row.serve() as server:
         case = store(server)
-    with row.serve("--enable-lora", "--data-parallel-size", 2) as server:
+    # With two API servers, the answer can arrive before the other has counted the hit.
+    with row.serve("--enable-lora", "--data-parallel-size", 2, "--api-server-count", 1) as server:
         assert_restores(server, "disk", case, dp_rank=1)
