@@ -11,7 +11,7 @@ from strata_vllm.device import cuda, host, open_device
 from strata_vllm.device.pages import page_table
 from strata_vllm.protocol import Copy
 from tests.stand_in import controls
-from tests.worker.test_worker import SMALL_WINDOW, fill, pages, succeeded
+from tests.worker.test_worker import SMALL_WINDOW, digest, fill, pages, succeeded
 
 pytestmark = pytest.mark.cuda
 
@@ -39,7 +39,7 @@ def check_a_save_waits_for_its_step(page=4096):
         rig.kv[0][0][0].copy_(nines, non_blocking=True)
         rig.run(save([0], [0]))
         rig.run(load([Copy(0, [0], [1])]))
-        assert pages(rig, [1]) == [bytes([9]) * page], "wrong KV"
+        assert pages(rig, [1]) == [digest(bytes([9]) * page)], "wrong KV"
 
 
 def check_a_layer_waits_for_its_copy(page=MIB, blocks=1):

@@ -1,6 +1,7 @@
 """The worker with real threads and real files."""
 
 import errno
+import hashlib
 import logging
 import os
 import random
@@ -30,7 +31,7 @@ IO_SETTINGS = ["posix", "auto"] if has_gpu() else ["auto"]
 
 
 def fill(rig, blocks):
-    """Gives the blocks random pages, and returns them by layer."""
+    """Gives the blocks random pages, and returns each layer's digest."""
     generator = torch.Generator().manual_seed(0)
     for kv in rig.kv[0]:
         size = len(blocks), kv.shape[1]
@@ -40,8 +41,13 @@ def fill(rig, blocks):
     return pages(rig, blocks)
 
 
+def digest(data):
+    """Tests compare these, since pytest takes hours to diff megabytes when `CI` is set."""
+    return hashlib.sha256(data).hexdigest()
+
+
 def pages(rig, blocks):
-    return [kv[blocks].cpu().numpy().tobytes() for kv in rig.kv[0]]
+    return [digest(kv[blocks].cpu().numpy().tobytes()) for kv in rig.kv[0]]
 
 
 def succeeded(report):
@@ -101,7 +107,7 @@ def test_any_run_of_blocks_comes_back_by_every_route(tmp_path_factory, layers, c
         job.layerwise = rng.random() < 0.5
         assert succeeded(rig.run(job))
         assert pages(rig, targets) == expected
-        assert not any(any(layer) for layer in pages(rig, untouched))
+        assert not any(kv[untouched].cpu().any() for kv in rig.kv[0])
 
 
 def test_a_layer_computes_before_the_last_has_arrived(stored, monkeypatch):
