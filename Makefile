@@ -6,7 +6,7 @@ READY := .venv/.installed
 STAND_IN := $(BIN)/python -m tests.stand_in
 # Beside the tests of CUDA alone, those that run on whichever device there is.
 CUDA_TESTS := tests/cuda tests/device tests/worker/test_worker.py \
-	tests/adapter/test_live_weights.py tests/storage/test_posix.py
+	tests/vllm_compat/test_live_weights.py tests/storage/test_posix.py
 
 # With no cached bytecode, every server start would compile vLLM and torch anew.
 unexport PYTHONDONTWRITEBYTECODE

@@ -18,7 +18,7 @@ import psutil
 from benchmarks import report
 from harness.rig import Rig
 from strata_vllm.config import GIB, MIB, Settings
-from strata_vllm.protocol import Done, Found, GroupCost, Hello, Report, Write
+from strata_vllm.protocol import FileAdded, GroupCost, Handshake, JobResult, Report, Write
 from strata_vllm.scheduler.planner import Planner
 from strata_vllm.scheduler.shape import Engine, Group, Sequence
 from strata_vllm.storage.extent import Header, layer_offsets
@@ -48,7 +48,7 @@ class EmptyGpu:
 
 def planner_with(slots: int, disk_bytes: int, files: list[Any] | None = None) -> Planner:
     engine = Engine([Group(0, BLOCK_TOKENS)], BLOCK_TOKENS, gpu_blocks=8192, step_tokens=8192)
-    hello = Hello(0, 0, slots, BLOCK_BYTES, disk_bytes, {0: COST}, files or [])
+    hello = Handshake(0, 0, slots, BLOCK_BYTES, disk_bytes, {0: COST}, files or [])
     return Planner(Settings(), engine, EmptyGpu(), [hello], clock=lambda: 0.0)
 
 
@@ -63,9 +63,11 @@ def drain(planner: Planner) -> None:
     while planner.busy:
         answers = Report()
         for job in planner.plan().jobs:
-            answers.done.append(Done(job.id))
+            answers.done.append(JobResult(job.id))
             if isinstance(job, Write):
-                answers.files.append(Found(job.name, 0, 0, job.start, 32, b"".join(job.keys), 0))
+                answers.files.append(
+                    FileAdded(job.name, 0, 0, job.start, 32, b"".join(job.keys), 0)
+                )
         planner.hear(answers)
 
 
@@ -119,7 +121,7 @@ def queues(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
             for document in set(documents):
                 store(planner, request(document, 512))
             files = [
-                Found(e.name, 0, 0, e.start, 32, b"".join(e.keys), 0)
+                FileAdded(e.name, 0, 0, e.start, 32, b"".join(e.keys), 0)
                 for e in planner.index.by_name.values()
             ]
             planner = planner_with(8192, 8192 * GIB, files)
@@ -175,7 +177,7 @@ def open_folder(path: Path) -> dict[str, Any]:
     began = time.perf_counter()
     with Rig([[128] * LAYERS], 1, 0, path) as rig:
         before = psutil.Process().memory_info().rss
-        planner = planner_with(0, 1 << 60, rig.hello.files)
+        planner = planner_with(0, 1 << 60, rig.handshake.files)
         seconds = time.perf_counter() - began
         blocks = sum(len(extent.keys) for extent in planner.index.by_name.values())
         per_block = (psutil.Process().memory_info().rss - before) / blocks

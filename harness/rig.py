@@ -15,7 +15,7 @@ from strata_vllm.device import open_device
 from strata_vllm.device.pages import PageMap
 from strata_vllm.protocol import Copy, Job, Load, Plan, Read, Report, Save, Write, extent_name
 from strata_vllm.storage import gds
-from strata_vllm.worker.disk import Shelf
+from strata_vllm.worker.disk import ShardInfo
 from strata_vllm.worker.worker import Worker
 
 _probe = gds.probe
@@ -62,12 +62,12 @@ class Rig:
             for group, layers in enumerate(self.kv)
         }
         settings = parse_settings(self.settings | {"disk_path": self.disk_path})
-        shelf = Shelf("0" * 32, "rig", 0, 1, True, dict.fromkeys(self.maps, 64))
+        shelf = ShardInfo("0" * 32, "rig", 0, 1, True, dict.fromkeys(self.maps, 64))
         with mock.patch.object(gds, "probe", _probe_once):
             self.worker = Worker(
                 settings, self.device, self.maps, 0, shelf, _FixedWeights(), self.slots
             )
-        self.hello = self.worker.hello()
+        self.handshake = self.worker.handshake()
         self._last_id = 0
         return self
 
@@ -96,7 +96,7 @@ class Rig:
 
     def writes(self, sources: list[int], group: int = 0, from_gpu: bool = True) -> list[Write]:
         """The jobs that store one prefix in extents as long as the scheduler would make them."""
-        cost = self.hello.groups[group]
+        cost = self.handshake.groups[group]
         length = max(1, min(cost.max_extent_blocks, (256 << 20) // cost.block_bytes))
         jobs = []
         for start in range(0, len(sources), length):

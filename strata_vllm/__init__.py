@@ -10,7 +10,7 @@ def register() -> None:
     """vLLM's plugin hook: makes the connector known by its name alone."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    from strata_vllm.adapter.reach import prepare_servers
+    from strata_vllm.vllm_compat.reach import prepare_servers
 
     KVConnectorFactory.register_connector(
         "StrataConnector", "strata_vllm.connector", "StrataConnector"

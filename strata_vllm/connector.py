@@ -3,7 +3,7 @@
 # ruff: noqa: E402
 from typing import Any
 
-from strata_vllm.adapter.support import check_engine, check_vllm_version
+from strata_vllm.vllm_compat.support import check_engine, check_vllm_version
 
 # First, since the imports below are what another version of vLLM would break.
 check_vllm_version()
@@ -11,17 +11,17 @@ check_vllm_version()
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from strata_vllm import metrics
-from strata_vllm.adapter.media import mark_hashed_ids
-from strata_vllm.adapter.reach import recompute_failed_loads
-from strata_vllm.adapter.scheduler import SchedulerAdapter
-from strata_vllm.adapter.worker import WorkerAdapter
 from strata_vllm.config import parse_settings
-from strata_vllm.protocol import Hello, Plan, Report
+from strata_vllm.protocol import Handshake, Plan, Report
+from strata_vllm.vllm_compat.media import mark_hashed_ids
+from strata_vllm.vllm_compat.reach import recompute_failed_loads
+from strata_vllm.vllm_compat.scheduler import SchedulerAdapter
+from strata_vllm.vllm_compat.worker import WorkerAdapter
 from strata_vllm.worker.worker import Received
 
 base.KVConnectorMetadata.register(Plan)
 base.KVConnectorWorkerMetadata.register(Report)
-base.KVConnectorHandshakeMetadata.register(Hello)
+base.KVConnectorHandshakeMetadata.register(Handshake)
 # For a frontend that has not loaded the plugin, or was handed its config.
 mark_hashed_ids()
 
@@ -54,7 +54,7 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         self._scheduler = SchedulerAdapter(*self._configs, kv_cache_manager)
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Hello]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
         self._scheduler.greet(metadata.values())
         self._collector = self._collector or metrics.Collector(self._scheduler.planner)
 
@@ -111,8 +111,8 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._rank = WorkerAdapter(*self._configs, self._caches)
         self._ready = True
 
-    def get_handshake_metadata(self) -> Hello:
-        return self._rank.worker.hello()
+    def get_handshake_metadata(self) -> Handshake:
+        return self._rank.worker.handshake()
 
     def handle_preemptions(self, kv_connector_metadata: Plan) -> None:
         # The step's first hook, so loads get a head start. Saves pin their blocks themselves.

@@ -1,6 +1,6 @@
 """What the two halves say to each other: a plan down and a report up, each step.
 
-Every rank gets the same plan and answers every job in it with exactly one `Done`.
+Every rank gets the same plan and answers every job in it with exactly one `JobResult`.
 """
 
 import hashlib
@@ -76,7 +76,7 @@ class Save(Job):
 
 @dataclass(slots=True)
 class Write(Job):
-    """DRAM slots or GPU blocks to a new file. Success also shows as a `Found`."""
+    """DRAM slots or GPU blocks to a new file. Success also shows as a `FileAdded`."""
 
     name: str
     group: int
@@ -85,7 +85,7 @@ class Write(Job):
     sources: list[int]
     from_gpu: bool
     used_at: float
-    # By `Erased.source`, the last erasure that the scheduler had obeyed. A later one stops this.
+    # By `ErasureSeen.source`, the last erasure that the scheduler had obeyed. A later one wins.
     erasures_obeyed: dict[str, int] = field(default_factory=dict)
 
 
@@ -97,7 +97,7 @@ class Erase(Job):
 
 
 @dataclass(slots=True)
-class Survey(Job):
+class PollWorkers(Job):
     """Asks for a report now, so that the scheduler catches up after being idle."""
 
     check_weights: bool
@@ -119,7 +119,7 @@ class Plan:
 
 
 @dataclass(slots=True)
-class Done:
+class JobResult:
     job: int
     failed: bool = False
     # Extents whose files proved damaged or missing.
@@ -127,7 +127,7 @@ class Done:
 
 
 @dataclass(slots=True)
-class Found:
+class FileAdded:
     """One shard of an extent is on disk."""
 
     name: str
@@ -140,7 +140,7 @@ class Found:
 
 
 @dataclass(slots=True)
-class Lost:
+class FileRemoved:
     """One shard of an extent is no longer to be had."""
 
     name: str
@@ -148,8 +148,8 @@ class Lost:
 
 
 @dataclass(slots=True)
-class Erased:
-    """Somebody has erased what was last used before a time. It follows its files' `Lost`s."""
+class ErasureSeen:
+    """Somebody has erased what was last used before a time. It follows its files' events."""
 
     # The shard and the folder that saw the record.
     source: str
@@ -157,11 +157,11 @@ class Erased:
     before: float
 
 
-FileNews = Found | Lost | Erased
+FileEvent = FileAdded | FileRemoved | ErasureSeen
 
 
 @dataclass(slots=True)
-class Weights:
+class RankWeights:
     """A rank's weights: a digest by adapter id, empty for the model as it was loaded."""
 
     rank: int
@@ -172,9 +172,9 @@ class Weights:
 
 @dataclass(slots=True)
 class Report:
-    done: list[Done] = field(default_factory=list)
-    files: list[FileNews] = field(default_factory=list)
-    weights: list[Weights] = field(default_factory=list)
+    done: list[JobResult] = field(default_factory=list)
+    files: list[FileEvent] = field(default_factory=list)
+    weights: list[RankWeights] = field(default_factory=list)
     steps: list[tuple[int, float]] = field(default_factory=list)  # tokens, seconds
     counts: Counts = field(default_factory=new_counts)
 
@@ -203,7 +203,7 @@ class GroupCost:
 
 
 @dataclass(slots=True)
-class Hello:
+class Handshake:
     """A rank's handshake: its room, and what it already holds on disk."""
 
     rank: int
@@ -213,6 +213,6 @@ class Hello:
     slot_bytes: int
     disk_bytes: int
     groups: dict[int, GroupCost]
-    files: list[FileNews] = field(default_factory=list)
+    files: list[FileEvent] = field(default_factory=list)
     # For the log: how each folder is reached, and why.
     io_paths: str = ""

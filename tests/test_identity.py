@@ -32,7 +32,7 @@ from strata_vllm.identity.values import Unidentified
 from strata_vllm.storage import manifest
 from strata_vllm.storage.extent import FileId
 from strata_vllm.storage.folder import Folder
-from tests.adapter.caches import allocate, attention, group, plan
+from tests.vllm_compat.caches import allocate, attention, group, plan
 
 ALONE = SimpleNamespace(world_size=1, rank_in_group=0, broadcast_object=lambda value, src: value)
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
@@ -203,7 +203,7 @@ def test_the_path_and_serving_options_do_not_count(llama, copy, args):
 
 def test_the_size_of_the_gpu_cache_does_not_count(llama, monkeypatch):
     before = Setup(llama).namespace()
-    monkeypatch.setattr("tests.adapter.caches.BLOCKS", 9)
+    monkeypatch.setattr("tests.vllm_compat.caches.BLOCKS", 9)
 
     assert Setup(llama).namespace() == before
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from strata_vllm.protocol import Done, Job, Plan
+from strata_vllm.protocol import Job, JobResult, Plan
 
 # Called once, with whether every rank succeeded.
 OnEnd = Callable[[bool], None]
@@ -36,7 +36,7 @@ class Jobs:
         plan, self.plan = self.plan, Plan()
         return plan
 
-    def answer(self, done: Done) -> None:
+    def answer(self, done: JobResult) -> None:
         job = self._open[done.job]
         job.ok &= not done.failed
         job.ranks_left -= 1

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from strata_vllm.config import MIB, Settings
 from strata_vllm.protocol import (
     Erase,
-    Erased,
-    FileNews,
-    Hello,
+    ErasureSeen,
+    FileEvent,
+    Handshake,
     Plan,
+    PollWorkers,
     Report,
-    Survey,
     new_counts,
 )
 from strata_vllm.scheduler import cohorts
@@ -56,7 +56,7 @@ class Planner:
         settings: Settings,
         engine: Engine,
         gpu: GpuPool,
-        hellos: list[Hello],
+        hellos: list[Handshake],
         clock: Callable[[], float] = time.time,
         placement: type[Tiers] | None = None,
     ) -> None:
@@ -86,7 +86,7 @@ class Planner:
         self._offered: tuple[Sequence, Match, Offer] | None = None
         self.greet(hellos)
 
-    def greet(self, hellos: list[Hello]) -> None:
+    def greet(self, hellos: list[Handshake]) -> None:
         """Takes what the workers hold on disk, at start and again on waking from sleep."""
         self.saves.drop_held("sleep")
         files = [news for hello in hellos for news in hello.files]
@@ -250,7 +250,7 @@ class Planner:
 
     def doubt_step(self) -> None:
         """Holds saves back until this step has reported, since it or a load in it may fail."""
-        job = Survey(check_weights=False)
+        job = PollWorkers(check_weights=False)
         self.jobs.send(job, lambda ok: self.loads.unverified.pop(job.id))
         self.loads.unverified[job.id] = None
 
@@ -369,10 +369,10 @@ class Planner:
         self._identify(sequence)
         self._visit(sequence, self._match(sequence, 0, self._limit(sequence.prompt_tokens)))
 
-    def _hear_files(self, files: list[FileNews]) -> None:
+    def _hear_files(self, files: list[FileEvent]) -> None:
         now = self._clock()
         for news in files:
-            if isinstance(news, Erased):
+            if isinstance(news, ErasureSeen):
                 # A request that woke the engine to ask for this news came after the erasure.
                 later = {sequence for sequence in self.surveys.waiting if sequence.woke_engine}
                 self._erase(news.before, self._live.keys() - later)
@@ -393,7 +393,7 @@ def _collector_paused() -> Iterator[None]:
         resume()
 
 
-def _size_groups(engine: Engine, hellos: list[Hello]) -> Room:
+def _size_groups(engine: Engine, hellos: list[Handshake]) -> Room:
     """Fills in the groups' sizes from the ranks' handshakes, and returns the room that all have."""
     writers = [hello for hello in hellos if hello.shard is not None]
     room = Room(min(h.slots for h in hellos), min(h.disk_bytes for h in hellos), len(writers))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from strata_vllm.protocol import Survey
+from strata_vllm.protocol import PollWorkers
 from strata_vllm.scheduler.jobs import Jobs
 from strata_vllm.scheduler.shape import Sequence
 
@@ -23,7 +23,7 @@ class Surveys:
                 del self.waiting[sequence]
                 self._on_news(sequence)
 
-        job = Survey(check_weights)
+        job = PollWorkers(check_weights)
         return self._jobs.send(job, end)
 
     def send_for_all(self, check_weights: bool = False) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from strata_vllm.protocol import Copy, Counts, Found, Lost, Prefetch, Read, Save, Write
+from strata_vllm.protocol import Copy, Counts, FileAdded, FileRemoved, Prefetch, Read, Save, Write
 from strata_vllm.scheduler.index import Extent, Index
 from strata_vllm.scheduler.jobs import Jobs, OnEnd
 from strata_vllm.scheduler.policy import DISK, DRAM, Lru, Tier
@@ -135,11 +135,11 @@ class Tiers:
         extent.pins -= 1
         self._settle(extent)
 
-    def hear(self, news: Found | Lost, now: float) -> None:
+    def hear(self, news: FileAdded | FileRemoved, now: float) -> None:
         """Follows the folder. An extent counts while every one of its shards is there."""
         shards = self._shards.pop(news.name, 0) & ~(1 << news.shard)
         extent = self.index.by_name.get(news.name)
-        if isinstance(news, Found):
+        if isinstance(news, FileAdded):
             shards |= 1 << news.shard
             if shards == (1 << self.room.shards) - 1:
                 self._enter_disk(extent or self._adopt(news, now))
@@ -298,7 +298,7 @@ class Tiers:
         place = extent.name, extent.group.id, extent.start, extent.keys
         return Write(*place, sources, from_gpu, extent.used_at, self.erasures_obeyed), end
 
-    def _adopt(self, found: Found, now: float) -> Extent:
+    def _adopt(self, found: FileAdded, now: float) -> Extent:
         size = found.key_bytes
         keys = [found.keys[at : at + size] for at in range(0, len(found.keys), size)]
         extent = Extent(self._groups[found.group], found.start, keys, found.name)

@@ -2,15 +2,15 @@
 
 import hashlib
 
-from strata_vllm.protocol import BASE_MODEL, Weights
+from strata_vllm.protocol import BASE_MODEL, RankWeights
 
 
 class Salts:
     def __init__(self, ranks: int) -> None:
-        self._ranks = [Weights(rank, 0, {BASE_MODEL: b""}) for rank in range(ranks)]
+        self._ranks = [RankWeights(rank, 0, {BASE_MODEL: b""}) for rank in range(ranks)]
         self.revisions = (0,) * ranks
 
-    def hear(self, weights: Weights) -> bool:
+    def hear(self, weights: RankWeights) -> bool:
         """Returns whether weights have changed under KV that was already computed."""
         self._ranks[weights.rank] = weights
         before, self.revisions = self.revisions, tuple(rank.revision for rank in self._ranks)

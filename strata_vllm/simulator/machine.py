@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from math import inf
 
 from strata_vllm.protocol import (
-    Done,
-    Found,
+    FileAdded,
     GroupCost,
-    Hello,
+    Handshake,
     Job,
+    JobResult,
     Load,
     Plan,
+    PollWorkers,
     Prefetch,
     Report,
     Save,
-    Survey,
     Write,
 )
 
@@ -85,7 +85,9 @@ class Workers:
     def __init__(self, machine: Machine, block_tokens: int) -> None:
         size = self._block_bytes = machine.token_bytes * block_tokens
         cost = GroupCost(size, size, _HEADER_BYTES, max_extent_blocks=1 << 20)
-        self.hello = Hello(0, 0, machine.dram_size // size, size, machine.disk_size, {0: cost})
+        self.handshake = Handshake(
+            0, 0, machine.dram_size // size, size, machine.disk_size, {0: cost}
+        )
         self._rates = {
             "dram_read": machine.link_rate,
             "dram_write": machine.link_rate,
@@ -114,7 +116,7 @@ class Workers:
                 done = max(done, self._free_at[route])
             if isinstance(job, Load) and job.layerwise:
                 step_end = max(step_end, done)
-            if isinstance(job, Load | Survey):
+            if isinstance(job, Load | PollWorkers):
                 self.awaited[job.id] = done
             heapq.heappush(self._running, (done, job.id, job, routes))
         return step_end
@@ -124,14 +126,14 @@ class Workers:
         report, loaded = Report(), []
         while self.next_answer_at <= now:
             _, _, job, routes = heapq.heappop(self._running)
-            report.done.append(Done(job.id))
+            report.done.append(JobResult(job.id))
             self.awaited.pop(job.id, None)
             for route, blocks in routes.items():
                 report.counts["bytes", route] += blocks * self._block_bytes
                 report.counts["seconds", route] += blocks * self._block_bytes / self._rates[route]
             if isinstance(job, Write):
                 keys, size = b"".join(job.keys), len(job.keys[0])
-                report.files.append(Found(job.name, 0, 0, job.start, size, keys, job.used_at))
+                report.files.append(FileAdded(job.name, 0, 0, job.start, size, keys, job.used_at))
             elif isinstance(job, Load) and not job.layerwise:
                 loaded.append(job.request_id)
         return report, loaded

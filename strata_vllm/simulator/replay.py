@@ -59,7 +59,7 @@ class Replay:
         )
         self._gpu, self._workers = Gpu(cache_blocks), Workers(machine, size)
         # Slots that the trace can never fill would only take memory.
-        hello = self._workers.hello
+        hello = self._workers.handshake
         hello.slots = min(hello.slots, 2 * trace.distinct_blocks + 16 * longest)
         self._now = self._busy_s = 0.0
         self.planner = Planner(

@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from strata_vllm.protocol import Erased, FileNews, Found, Lost, Write
+from strata_vllm.protocol import ErasureSeen, FileAdded, FileEvent, FileRemoved, Write
 from strata_vllm.storage.erasure import MAX_RECORDS, Erasure
 from strata_vllm.storage.extent import Damaged, FileId, Header, NewerFormat, read_header
 from strata_vllm.storage.folder import Folder, open_extent
-from strata_vllm.worker.tally import Tally
+from strata_vllm.worker.stats import WorkerStats
 
 _SCAN_S = 0.25
 # Files that were added or removed by hand, and the leavings of dead writers, are found this often.
@@ -21,12 +21,12 @@ _FULL_SCAN_S = 60.0
 class Catalog:
     """Its thread does all the folder's chores, so a hung disk holds up nobody else."""
 
-    def __init__(self, root: Path, namespace: str, shard: int | None, tally: Tally) -> None:
+    def __init__(self, root: Path, namespace: str, shard: int | None, stats: WorkerStats) -> None:
         """With no `shard`, an identical rank reports the files, and this one reports none."""
         self.folder = Folder(root, self._on_change, self._on_erasure)
-        self.news: deque[FileNews] = deque()
+        self.news: deque[FileEvent] = deque()
         self.caught_up = threading.Event()
-        self._namespace, self._shard, self._tally = namespace, shard, tally
+        self._namespace, self._shard, self._stats = namespace, shard, stats
         self._suffix = str(FileId("", namespace, shard)) if shard is not None else None
         self._unread: dict[str, None] = {}
         self._announced: set[str] = set()
@@ -34,7 +34,7 @@ class Catalog:
         self._touches: dict[str, float] = {}
         self._source = f"{shard} {root}"
         # Others' latest erasures, and this server's own: its token, and who waits for its record.
-        self._erasures: deque[Erased] = deque(maxlen=MAX_RECORDS)
+        self._erasures: deque[ErasureSeen] = deque(maxlen=MAX_RECORDS)
         self._own_token = b""
         self._unrecorded: list[Callable[[], None]] = []
         self._hidden = self._closed = self._retell = False
@@ -72,7 +72,7 @@ class Catalog:
         """Tells the scheduler that every file is gone, until `retell`."""
         with self._lock:
             self._hidden = True
-            self.news.extend(Lost(name[:32], self._shard or 0) for name in self._announced)
+            self.news.extend(FileRemoved(name[:32], self._shard or 0) for name in self._announced)
             self._announced.clear()
 
     def retell(self) -> None:
@@ -90,7 +90,7 @@ class Catalog:
             if name in self.folder and not (self._hidden or erased):
                 self._announced.add(name)
                 self.news.append(
-                    Found(
+                    FileAdded(
                         file_id.name,
                         header.shard,
                         header.group,
@@ -115,7 +115,7 @@ class Catalog:
                 self._unread[name] = None
             elif name in self._announced:
                 self._announced.remove(name)
-                self.news.append(Lost(name[:32], self._shard or 0))
+                self.news.append(FileRemoved(name[:32], self._shard or 0))
 
     def _on_erasure(self, erasure: Erasure) -> None:
         if self._shard is None or not erasure.covers(self._namespace):
@@ -124,7 +124,7 @@ class Catalog:
         for name in self.folder.covered(erasure):
             self._on_change(name, False)
         if erasure.token != self._own_token or not erasure.token:
-            self._erasures.append(Erased(self._source, erasure.number, erasure.before))
+            self._erasures.append(ErasureSeen(self._source, erasure.number, erasure.before))
             self.news.append(self._erasures[-1])
 
     def _keep(self) -> None:
@@ -142,7 +142,7 @@ class Catalog:
                     chore(full, retell)
                 except OSError as error:
                     root = self.folder.root
-                    self._tally.fault("folder", root, f"cannot maintain {root}: {error}")
+                    self._stats.fault("folder", root, f"cannot maintain {root}: {error}")
             with self._lock:
                 if not self._retell:
                     self.caught_up.set()
@@ -187,9 +187,9 @@ class Catalog:
             except FileNotFoundError:
                 pass
             except NewerFormat as error:
-                self._tally.fault(error.cause, self.folder.root, f"leaving {path} alone: {error}")
+                self._stats.fault(error.cause, self.folder.root, f"leaving {path} alone: {error}")
             except Damaged as error:
-                self._tally.fault(error.cause, self.folder.root, f"dropping {path}: {error}")
+                self._stats.fault(error.cause, self.folder.root, f"dropping {path}: {error}")
                 self._deletes.append(name)
             except OSError as error:
-                self._tally.fault("read_error", self.folder.root, f"cannot read {path}: {error}")
+                self._stats.fault("read_error", self.folder.root, f"cannot read {path}: {error}")

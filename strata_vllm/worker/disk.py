@@ -11,19 +11,19 @@ from strata_vllm.config import ConfigError, Settings, format_size
 from strata_vllm.device import Device
 from strata_vllm.device.cpu import CpuDevice
 from strata_vllm.device.pages import PageMap, round_up
-from strata_vllm.protocol import Erase, FileNews, Found, Load, Lost, Plan, Read, Write
+from strata_vllm.protocol import Erase, FileAdded, FileEvent, FileRemoved, Load, Plan, Read, Write
 from strata_vllm.storage import gds
 from strata_vllm.storage.extent import MAX_BLOCKS, MAX_KEY_BYTES, MAX_MODEL_NAME, FileId, Header
 from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES, make_folder
 from strata_vllm.storage.posix import probe_direct
 from strata_vllm.worker.catalog import Catalog
-from strata_vllm.worker.copier import Copier
+from strata_vllm.worker.dram_copier import DramCopier
 from strata_vllm.worker.drive import Drive
 from strata_vllm.worker.extent_reader import ExtentReader
 from strata_vllm.worker.reads import Reads
 from strata_vllm.worker.scatter import Scatter
 from strata_vllm.worker.staging import Route, Window
-from strata_vllm.worker.tally import Tally
+from strata_vllm.worker.stats import WorkerStats
 from strata_vllm.worker.transfer import Transfer
 from strata_vllm.worker.writes import Writes, Writing
 
@@ -35,7 +35,7 @@ _OPEN_TIMEOUT_S = 120.0
 
 
 @dataclass(frozen=True)
-class Shelf:
+class ShardInfo:
     """Whose files these are."""
 
     namespace: str
@@ -51,12 +51,12 @@ class Disk:
     def __init__(
         self,
         settings: Settings,
-        shelf: Shelf,
+        shelf: ShardInfo,
         device: Device,
         gpu: dict[int, PageMap],
         dram: dict[int, PageMap],
-        loader: Copier,
-        tally: Tally,
+        loader: DramCopier,
+        stats: WorkerStats,
     ) -> None:
         self._shelf, self._gpu, self._dram = shelf, gpu, dram
         self._device, self._loader = device, loader
@@ -64,7 +64,7 @@ class Disk:
         self._chunk_bytes = round_up(max(settings.chunk_size, largest_page))
         shard = shelf.shard if shelf.writes else None
         catalogs = [
-            Catalog(Path(path), shelf.namespace, shard, tally) for path in settings.disk_path
+            Catalog(Path(path), shelf.namespace, shard, stats) for path in settings.disk_path
         ]
         self.capacity_bytes = _set_limits(catalogs, settings.disk_size)
 
@@ -73,20 +73,20 @@ class Disk:
         refusals = [self._try_gds(settings, path) for path in settings.disk_path]
         buffers, writers = self.window.buffers(), max(1, min(_WRITERS, per_drive // 4))
 
-        self._scatter = loader.scatter = Scatter(device, tally)
-        self._host_scatter = Scatter(CpuDevice(), tally) if device.is_gpu else self._scatter
+        self._scatter = loader.scatter = Scatter(device, stats)
+        self._host_scatter = Scatter(CpuDevice(), stats) if device.is_gpu else self._scatter
         self.drives: list[Drive] = []
         self.paths: list[str] = []
         self._reads: dict[Drive, Reads] = {}
         self._writes: dict[Drive, Writes] = {}
         for number, (catalog, refusal) in enumerate(zip(catalogs, refusals, strict=True)):
             own = buffers[number * per_drive :][:per_drive]
-            drive = Drive(catalog, not refusal, tally)
+            drive = Drive(catalog, not refusal, stats)
             reads = self._reads[drive] = Reads(
-                drive, device, own[writers:], self._chunk_bytes, tally
+                drive, device, own[writers:], self._chunk_bytes, stats
             )
             self._writes[drive] = Writes(
-                drive, device, own[:writers], self._chunk_bytes, tally, reads.idle
+                drive, device, own[:writers], self._chunk_bytes, stats, reads.idle
             )
             self.drives.append(drive)
             self.paths.append(_describe(catalog.folder.root, refusal))
@@ -97,7 +97,7 @@ class Disk:
         header_bytes = 2 * (8 * len(page_bytes) + MAX_KEY_BYTES)
         return min(MAX_BLOCKS, self._chunk_bytes // max([header_bytes, *page_bytes]))
 
-    def everything(self, again: bool) -> list[FileNews]:
+    def everything(self, again: bool) -> list[FileEvent]:
         """Waits for the headers of all this rank's files."""
         for drive in self.drives if again else ():
             drive.catalog.retell()
@@ -106,14 +106,14 @@ class Disk:
             drive.catalog.caught_up.wait(deadline - time.monotonic())
         # The scheduler sorts these by last use, so none may be a file that has gone again.
         news = self.news()
-        lost_at = {item.name: at for at, item in enumerate(news) if isinstance(item, Lost)}
+        lost_at = {item.name: at for at, item in enumerate(news) if isinstance(item, FileRemoved)}
         return [
             item
             for at, item in enumerate(news)
-            if not (isinstance(item, Found) and lost_at.get(item.name, at) > at)
+            if not (isinstance(item, FileAdded) and lost_at.get(item.name, at) > at)
         ]
 
-    def news(self) -> list[FileNews]:
+    def news(self) -> list[FileEvent]:
         queues = [drive.catalog.news for drive in self.drives]
         return [queue.popleft() for queue in queues for _ in range(len(queue))]
 

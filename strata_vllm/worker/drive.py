@@ -11,7 +11,7 @@ from strata_vllm.storage.erasure import Erased
 from strata_vllm.storage.extent import Damaged
 from strata_vllm.storage.gds import GdsRefused
 from strata_vllm.worker.catalog import Catalog
-from strata_vllm.worker.tally import Tally
+from strata_vllm.worker.stats import WorkerStats
 from strata_vllm.worker.transfer import Cancelled, Transfer
 
 # One call that takes this long means that the drive has hung.
@@ -31,10 +31,10 @@ class DiskCall:
 
 
 class Drive:
-    def __init__(self, catalog: Catalog, gds: bool, tally: Tally) -> None:
+    def __init__(self, catalog: Catalog, gds: bool, stats: WorkerStats) -> None:
         self.catalog, self.root = catalog, catalog.folder.root
         self._no_gds_until, self._gds_pause_s = (0.0 if gds else math.inf), RETRY_S
-        self._tally = tally
+        self._stats = stats
         self._lock = threading.Lock()
         self._calls: list[DiskCall] = []
         self._open: set[Transfer] = set()
@@ -86,14 +86,14 @@ class Drive:
 
     def fail_read(self, transfer: Transfer, extent: str, error: Exception) -> None:
         if isinstance(error, OSError) and error.errno in _PROCESS_LIMITS:
-            self._tally.fault("read_error", error.errno, f"cannot read from {self.root}: {error}")
+            self._stats.fault("read_error", error.errno, f"cannot read from {self.root}: {error}")
             transfer.fail()
             return
         if isinstance(error, Damaged):
             message = f"dropping extent {extent} in {self.root}: {error}"
-            self._tally.fault(error.cause, self.root, message)
+            self._stats.fault(error.cause, self.root, message)
         elif isinstance(error, OSError):
-            self._tally.fault("read_error", self.root, f"cannot read from {self.root}: {error}")
+            self._stats.fault("read_error", self.root, f"cannot read from {self.root}: {error}")
             self.read_errors += 1
             if self.read_errors == _READ_ERRORS_IN_A_ROW:
                 self._take_out("failing_disk", f"reads keep failing: {error}")
@@ -105,30 +105,30 @@ class Drive:
         if isinstance(error, OSError | Damaged):
             self._no_writes_until = time.monotonic() + RETRY_S
             message = f"no writes to {self.root} for {RETRY_S:g} s: {error}"
-            self._tally.fault("write_error", (self.root, getattr(error, "errno", 0)), message)
+            self._stats.fault("write_error", (self.root, getattr(error, "errno", 0)), message)
         elif not isinstance(error, Cancelled | Erased):
             self._count_other(error)
         transfer.fail()
 
     def on_direct_refusal(self, error: OSError) -> None:
         message = f"{self.root} refuses O_DIRECT, so the page cache is used: {error}"
-        self._tally.fault("direct_io_refused", self.root, message)
+        self._stats.fault("direct_io_refused", self.root, message)
 
     def _count_other(self, error: Exception) -> None:
         """An error that says nothing against the file or the drive."""
         if isinstance(error, GdsRefused):
             message = f"{self.root} goes without GDS for {self._gds_pause_s:g} s: {error}"
-            self._tally.fault("gds_refused", self.root, message)
+            self._stats.fault("gds_refused", self.root, message)
             # One bad file or a full drive passes. If GDS stays broken, each try costs a recompute.
             if self.gds:
                 self._no_gds_until = time.monotonic() + self._gds_pause_s
                 self._gds_pause_s *= 2
         else:
             logger.error("Strata: a disk transfer failed", exc_info=error)
-            self._tally.fault("device", self.root, f"a disk transfer failed: {error}")
+            self._stats.fault("device", self.root, f"a disk transfer failed: {error}")
 
     def _take_out(self, cause: str, detail: str) -> None:
-        self._tally.fault(
+        self._stats.fault(
             cause, self.root, f"{self.root} is out of use for {RETRY_S:g} s: {detail}"
         )
         with self._lock:

@@ -12,7 +12,7 @@ import numpy as np
 from strata_vllm import logger
 from strata_vllm.device.pages import Pages
 from strata_vllm.worker.staging import StagingBuffer
-from strata_vllm.worker.tally import Tally
+from strata_vllm.worker.stats import WorkerStats
 from strata_vllm.worker.transfer import Transfer
 
 
@@ -98,12 +98,12 @@ def joint_table(pieces: Sequence[Piece]) -> Pages:
 
 
 @contextlib.contextmanager
-def failing_on_error(pieces: Sequence[Piece], tally: Tally) -> Iterator[None]:
+def failing_on_error(pieces: Sequence[Piece], stats: WorkerStats) -> Iterator[None]:
     """Turns an error of the device into failed transfers and a count."""
     try:
         yield
     except Exception as error:
         logger.exception("Strata: a copy of pages failed")
-        tally.fault("device", "", f"a copy of pages failed: {error}")
+        stats.fault("device", "", f"a copy of pages failed: {error}")
         for piece in pieces:
             piece.transfer.fail()

@@ -15,7 +15,7 @@ from strata_vllm.worker.extent_reader import ExtentReader, PlannedChunk
 from strata_vllm.worker.pieces import DiskPiece, Priority
 from strata_vllm.worker.scatter import STREAMS
 from strata_vllm.worker.staging import StagingBuffer
-from strata_vllm.worker.tally import Tally
+from strata_vllm.worker.stats import WorkerStats
 from strata_vllm.worker.threads import start_thread
 from strata_vllm.worker.transfer import Transfer
 
@@ -64,9 +64,9 @@ class Reads:
         device: Device,
         buffers: list[StagingBuffer],
         chunk_bytes: int,
-        tally: Tally,
+        stats: WorkerStats,
     ) -> None:
-        self._drive, self._chunk_bytes, self._tally = drive, chunk_bytes, tally
+        self._drive, self._chunk_bytes, self._stats = drive, chunk_bytes, stats
         self._free, self._gpu_batches = buffers, device.is_gpu
         # Batches save calls. With one stream for each, a full window takes one round of launches.
         self._batch_chunks = len(buffers) // STREAMS
@@ -74,7 +74,7 @@ class Reads:
         # Those with tasks that no thread has taken yet.
         self._readings: dict[_Reading, None] = {}
         self._numbers = itertools.count()
-        self._stop_timing = partial(tally.stop, "disk_read")
+        self._stop_timing = partial(stats.stop, "disk_read")
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._waiting_threads = self._step_opens = 0
@@ -119,7 +119,7 @@ class Reads:
             reading, (place, _, reader, planned), buffer = taken
             chunks, piece = [], None
             if not reading.transfer.failed:
-                self._tally.start("disk_read")
+                self._stats.start("disk_read")
                 call.began = time.monotonic()
                 try:
                     if planned and buffer:
@@ -184,7 +184,7 @@ class Reads:
         size = reader.fetch(chunk, pages, buffer)
         self._drive.read_errors = 0
         # The clock runs on until the piece has arrived, so a GPU that is slow to take it counts.
-        self._tally.moved("disk_read", size)
+        self._stats.moved("disk_read", size)
         order = (Priority.STEP, chunk.layers.start) if transfer.for_step else (Priority.STAGED, 0)
         return DiskPiece(
             transfer,

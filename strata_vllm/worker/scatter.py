@@ -13,7 +13,7 @@ from strata_vllm.worker.pieces import (
     failing_on_error,
     joint_table,
 )
-from strata_vllm.worker.tally import Tally
+from strata_vllm.worker.stats import WorkerStats
 from strata_vllm.worker.threads import start_thread
 
 # Beside a prefill, a kernel starts only when one of the model's ends, and a stream's next kernel
@@ -26,8 +26,8 @@ _MOST_WAITING = 32
 class Scatter:
     """Copies the pieces that are still in a staging buffer, and only sums those in place."""
 
-    def __init__(self, device: Device, tally: Tally) -> None:
-        self._tally, self._on_gpu = tally, device.is_gpu
+    def __init__(self, device: Device, stats: WorkerStats) -> None:
+        self._stats, self._on_gpu = stats, device.is_gpu
         self._ready: list[tuple[tuple[Priority, int], int, DiskPiece]] = []
         self._numbers = itertools.count()
         self._changed = threading.Condition()
@@ -66,7 +66,7 @@ class Scatter:
             return pieces
 
     def _launch(self, stream: Stream, pieces: list[DiskPiece]) -> None:
-        with failing_on_error(pieces, self._tally):
+        with failing_on_error(pieces, self._stats):
             checksums, at = stream.checksum(joint_table(pieces)).tobytes(), 0
             for piece in pieces:
                 self._verify(piece, checksums[at : at + len(piece.checksums)])
@@ -80,5 +80,5 @@ class Scatter:
             piece.transfer.arrived(piece.layers, piece.blocks)
             return
         message = f"dropping extent {piece.extent} in {piece.folder}: a page fails its checksum"
-        self._tally.fault("bad_checksum", piece.folder, message)
+        self._stats.fault("bad_checksum", piece.folder, message)
         piece.transfer.fail(piece.extent)

@@ -13,28 +13,28 @@ from strata_vllm.device import Device, Event
 from strata_vllm.device.pages import PageMap, round_up
 from strata_vllm.protocol import (
     Copy,
-    Done,
     Erase,
     GroupCost,
-    Hello,
+    Handshake,
     Job,
+    JobResult,
     Load,
     Plan,
+    PollWorkers,
     Prefetch,
+    RankWeights,
     Read,
     Report,
     Save,
-    Survey,
-    Weights,
     Write,
 )
 from strata_vllm.storage.dram import PinnedMemory
 from strata_vllm.storage.extent import MAX_BLOCKS, size_bound
-from strata_vllm.worker.copier import Copier, dram_pieces
-from strata_vllm.worker.disk import Disk, Shelf
+from strata_vllm.worker.disk import Disk, ShardInfo
+from strata_vllm.worker.dram_copier import DramCopier, dram_pieces
 from strata_vllm.worker.drive import STALL_S
 from strata_vllm.worker.pieces import Piece
-from strata_vllm.worker.tally import Tally
+from strata_vllm.worker.stats import WorkerStats
 from strata_vllm.worker.transfer import Transfer
 
 # A thread that wants the GIL back from a busy engine waits 5 ms by default, the time of several
@@ -46,7 +46,7 @@ _HEALTH_CHECK_S = 0.25
 class WeightWatch(Protocol):
     revision: int
 
-    def changes(self, check_model: bool) -> Weights | None:
+    def changes(self, check_model: bool) -> RankWeights | None:
         """The rank's weights, if they differ from what was last returned."""
 
 
@@ -73,21 +73,21 @@ class Worker:
         device: Device,
         gpu: dict[int, PageMap],
         rank: int,
-        shelf: Shelf,
+        shelf: ShardInfo,
         weights: WeightWatch,
         slots: int,
         shared_dram_fd: int = -1,
     ) -> None:
         self._device, self._gpu, self._rank, self._shelf = device, gpu, rank, shelf
         self._weights, self._slots = weights, slots
-        self.tally = Tally()
+        self.stats = WorkerStats()
         self._pool = PinnedMemory(device, slots, slot_bytes(gpu), shared_dram_fd)
         self._dram = {group: self._pool.page_map(pages.page_bytes) for group, pages in gpu.items()}
-        self._loader = Copier(device, self.tally, to_gpu=True)
-        self._saver = Copier(device, self.tally, to_gpu=False)
+        self._loader = DramCopier(device, self.stats, to_gpu=True)
+        self._saver = DramCopier(device, self.stats, to_gpu=False)
         self.disk = None
         if settings.disk_path and settings.disk_size != 0:
-            self.disk = Disk(settings, shelf, device, gpu, self._dram, self._loader, self.tally)
+            self.disk = Disk(settings, shelf, device, gpu, self._dram, self._loader, self.stats)
         self._layers = max(len(pages.page_bytes) for pages in gpu.values())
         self._open: dict[int, Transfer] = {}
         self._fenced: list[Transfer] = []
@@ -101,14 +101,14 @@ class Worker:
         self._idle_switch_interval = sys.getswitchinterval()
         self._greeted = self._asleep = self._must_check_model = False
 
-    def hello(self) -> Hello:
+    def handshake(self) -> Handshake:
         disk, groups = self.disk, {}
         for group, pages in self._gpu.items():
             sizes = pages.page_bytes
             most = disk.max_extent_blocks(sizes) if disk else MAX_BLOCKS
             groups[group] = GroupCost(sum(sizes), *size_bound(sizes), most)
         shard = self._shelf.shard if self._shelf.writes else None
-        hello = Hello(self._rank, shard, self._slots, self._pool.unit_bytes, 0, groups)
+        hello = Handshake(self._rank, shard, self._slots, self._pool.unit_bytes, 0, groups)
         if disk:
             hello.disk_bytes, hello.io_paths = disk.capacity_bytes, " and ".join(disk.paths)
             hello.files = disk.everything(again=self._greeted)
@@ -117,7 +117,9 @@ class Worker:
 
     def begin(self, plan: Plan) -> None:
         self._asleep = plan.asleep
-        self._must_check_model |= any(isinstance(j, Survey) and j.check_weights for j in plan.jobs)
+        self._must_check_model |= any(
+            isinstance(j, PollWorkers) and j.check_weights for j in plan.jobs
+        )
         self._hear_weights()
         if self.disk:
             self.disk.do_chores(plan)
@@ -170,7 +172,7 @@ class Worker:
         self._check_deadlines()
         for transfer in [transfer for transfer in self._open.values() if transfer.ended]:
             job = self._open.pop(transfer.job.id).job
-            self._report.done.append(Done(job.id, transfer.failed, tuple(transfer.bad)))
+            self._report.done.append(JobResult(job.id, transfer.failed, tuple(transfer.bad)))
             for drive in self.disk.drives if self.disk else ():
                 drive.forget(transfer)
             if isinstance(job, Load):
@@ -185,8 +187,8 @@ class Worker:
         report.files = self.disk.news() if self.disk else []
         while self._stalls and self._stalls[0][1].query():
             began, ended = self._stalls.popleft()
-            self.tally.add("stall_seconds", "", began.elapsed_time(ended) / 1e3)
-        report.counts = self.tally.take()
+            self.stats.add("stall_seconds", "", began.elapsed_time(ended) / 1e3)
+        report.counts = self.stats.take()
         while self._timings and self._timings[0][2].query():
             tokens, began, ended = self._timings.popleft()
             report.steps.append((tokens, began.elapsed_time(ended) / 1e3))
@@ -255,7 +257,7 @@ class Worker:
     def _open_transfer(self, job: Job, computed: Event | None) -> Transfer | None:
         """Returns the transfer if there is work to do on it."""
         # An identical rank fills the DRAM and the files that this one shares.
-        idle = isinstance(job, Survey) or not (self._shelf.writes or isinstance(job, Load))
+        idle = isinstance(job, PollWorkers) or not (self._shelf.writes or isinstance(job, Load))
         missing = [] if idle else self._pages_by_layer(job)
         transfer = self._open[job.id] = Transfer(job, missing, computed)
         if isinstance(job, Erase):
@@ -307,7 +309,7 @@ class Worker:
             job, age = transfer.job, now - transfer.started_at
             overdue = isinstance(job, Load) and job.timeout_s is not None and age > job.timeout_s
             if overdue and not (transfer.failed or transfer.ended):
-                self.tally.fault("slow_load", "", f"a load was given up after {age:.0f} s")
+                self.stats.fault("slow_load", "", f"a load was given up after {age:.0f} s")
                 transfer.fail()
             if isinstance(job, Erase) and age > STALL_S:
                 transfer.fail()  # its catalog goes on trying, and the engine need not step for that

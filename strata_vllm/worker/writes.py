@@ -18,7 +18,7 @@ from strata_vllm.storage.extent import Header, layer_offsets
 from strata_vllm.storage.posix import PosixFile
 from strata_vllm.worker.drive import DiskCall, Drive
 from strata_vllm.worker.staging import Route, StagingBuffer
-from strata_vllm.worker.tally import Tally
+from strata_vllm.worker.stats import WorkerStats
 from strata_vllm.worker.threads import start_thread
 from strata_vllm.worker.transfer import Cancelled, Transfer
 
@@ -47,10 +47,10 @@ class Writes:
         device: Device,
         buffers: list[StagingBuffer],
         chunk_bytes: int,
-        tally: Tally,
+        stats: WorkerStats,
         reads_idle: threading.Event,
     ) -> None:
-        self._drive, self._tally, self._reads_idle = drive, tally, reads_idle
+        self._drive, self._stats, self._reads_idle = drive, stats, reads_idle
         self._queue: deque[Writing] = deque()
         self._changed = threading.Condition()
         self._closed = False
@@ -96,7 +96,7 @@ class Writes:
         def disk_call(size: int) -> Iterator[None]:
             self._reads_idle.wait(_YIELD_S)
             call.began = time.monotonic()
-            with self._tally.moving("disk_write", size):
+            with self._stats.moving("disk_write", size):
                 yield
 
         catalog, size = self._drive.catalog, len(header.encode()) + writing.data_bytes

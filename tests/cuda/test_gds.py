@@ -81,7 +81,7 @@ def test_a_short_file_is_damaged(tmp_path):
 def test_every_transfer_uses_the_registered_window_and_none_passes_through_dram(tmp_path, gpu):
     with counted() as counts:
         with Rig([[9216] * 4], 8, 0, tmp_path, {"io": "gds"}, gpu) as rig:
-            assert "by GPUDirect Storage" in rig.hello.io_paths
+            assert "by GPUDirect Storage" in rig.handshake.io_paths
             expected = fill(rig, SOURCES)
             assert succeeded(rig.run(*(writes := rig.writes(SOURCES))))
             assert succeeded(rig.run(load(reads=reads_of(writes, TARGETS))))
@@ -122,10 +122,10 @@ def test_o_direct_takes_over_when_cufile_refuses(tmp_path):
 
 def test_a_gpu_with_no_room_for_the_window_does_without_gds(tmp_path):
     with Rig([[4096]], 1, 0, tmp_path) as rig:
-        assert "by GPUDirect Storage" in rig.hello.io_paths
+        assert "by GPUDirect Storage" in rig.handshake.io_paths
     os.environ["STAND_IN_GPU_IS_FULL"] = "1"
     with Rig([[4096]], 1, 0, tmp_path) as rig:
-        assert "by O_DIRECT (no GDS: cuMemAlloc failed" in rig.hello.io_paths
+        assert "by O_DIRECT (no GDS: cuMemAlloc failed" in rig.handshake.io_paths
     with pytest.raises(ConfigError, match=r"io is gds, but .*OUT_OF_MEMORY"):
         Rig([[4096]], 1, 0, tmp_path, {"io": "gds"}).__enter__()
 

@@ -9,7 +9,7 @@ from harness import rig
 from strata_vllm.device import cuda, driver, open_device
 from strata_vllm.device.pages import host_buffer, page_table
 from strata_vllm.worker import reads
-from strata_vllm.worker.copier import Copier
+from strata_vllm.worker.dram_copier import DramCopier
 from strata_vllm.worker.worker import Worker
 from tests.cuda import test_streams as checks
 from tests.stand_in.controls import take_fault
@@ -38,14 +38,14 @@ def test_a_reading_thread_with_no_context(monkeypatch, tmp_path):
 
 
 def test_a_buffer_that_is_used_again_before_its_copy_has_ended(monkeypatch, tmp_path):
-    start = Copier._start
+    start = DramCopier._start
 
     def start_and_release(self, pieces):
         start(self, pieces)
         for piece in pieces:
             piece._release()
 
-    monkeypatch.setattr(Copier, "_start", start_and_release)
+    monkeypatch.setattr(DramCopier, "_start", start_and_release)
     with pytest.raises(AssertionError, match="bad_checksum"):
         checks.check_chunks_outnumber_buffers(tmp_path)
 

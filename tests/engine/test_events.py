@@ -11,9 +11,9 @@ import zmq
 
 from harness import Server, models
 from harness.strata import count, settle, strata, wait_until
-from strata_vllm.adapter import events as module
 from strata_vllm.scheduler.index import Extent, Index
 from strata_vllm.scheduler.shape import Engine, Group, Sequence
+from strata_vllm.vllm_compat import events as module
 
 BLOCK = 16
 FIELDS = ("block_size", "lora_id", "lora_name", "kv_cache_spec_kind")

@@ -11,8 +11,8 @@ import pytest
 from harness import Server, agree
 from harness.models import prompt
 from harness.strata import count
-from strata_vllm.adapter import support
 from strata_vllm.config import ConfigError
+from strata_vllm.vllm_compat import support
 
 CHECKOUT = Path(__file__).parents[2]
 

@@ -11,7 +11,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata_vllm.config import Settings
-from strata_vllm.protocol import Done, Found, GroupCost, Hello, Load, Lost, Report, Write
+from strata_vllm.protocol import (
+    FileAdded,
+    FileRemoved,
+    GroupCost,
+    Handshake,
+    JobResult,
+    Load,
+    Report,
+    Write,
+)
 from strata_vllm.scheduler.history import History, Stretch
 from strata_vllm.scheduler.planner import Planner
 from strata_vllm.scheduler.policy import Run
@@ -37,7 +46,7 @@ class Server:
         costs = {group.id: GroupCost(1, 1, 0, extent) for group in self.groups}
         self.files = {found.name: found for found in files}
         self.now, self.disk, self.hung, self.jobs = 1e9, "working", [], []
-        hello = Hello(0, 0, dram, 1, disk, costs, list(files))
+        hello = Handshake(0, 0, dram, 1, disk, costs, list(files))
         self.planner = Planner(
             Settings(placement=placement), engine, Gpu(0), [hello], lambda: self.now
         )
@@ -82,19 +91,19 @@ class Server:
         if isinstance(job, Load):
             assert all(read.name in self.files for read in job.reads)
         if not isinstance(job, Write):
-            report.done.append(Done(job.id))
+            report.done.append(JobResult(job.id))
         elif self.disk == "hung":
             self.hung.append(job)
         else:
-            report.done.append(Done(job.id, failed=self.disk == "failing"))
+            report.done.append(JobResult(job.id, failed=self.disk == "failing"))
             if self.disk == "working":
                 keys = b"".join(job.keys)
-                found = Found(job.name, 0, job.group, job.start, 32, keys, job.used_at)
+                found = FileAdded(job.name, 0, job.group, job.start, 32, keys, job.used_at)
                 report.files.append(self.files.setdefault(job.name, found))
 
     def lose(self, name):
         del self.files[name]
-        self.planner.hear(Report(files=[Lost(name, 0)]))
+        self.planner.hear(Report(files=[FileRemoved(name, 0)]))
         self.settle()
 
     def stored(self, hashes, group=0):
@@ -251,7 +260,7 @@ def test_an_extent_is_written_only_once_dram_has_all_of_it():
     server.serve(prompt[:1])
     (extent,) = server.planner.index.by_name.values()
     assert server.tiers.prefetch(extent, 3, lambda ok: None)
-    server.planner.hear(Report(files=[Lost(server.files.pop(extent.name).name, 0)]))
+    server.planner.hear(Report(files=[FileRemoved(server.files.pop(extent.name).name, 0)]))
     server.tiers.prepare_to_stop()
     server.settle()
     assert [len(job.sources) for job in server.jobs if isinstance(job, Write)] == [4]

@@ -25,8 +25,8 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from strata_vllm.config import parse_settings
-from strata_vllm.protocol import BASE_MODEL, Weights
-from strata_vllm.worker.disk import Shelf
+from strata_vllm.protocol import BASE_MODEL, RankWeights
+from strata_vllm.worker.disk import ShardInfo
 from strata_vllm.worker.worker import Worker, slot_bytes
 from tests.simulation.late_device import LateDevice
 from tests.simulation.model import BLOCK, SHAPES, Pages, Truth
@@ -82,7 +82,7 @@ class _Watch:
         if not check_model or self._seen == self._engine.weights:
             return None
         self._seen, self.revision = self._engine.weights, self.revision + 1
-        return Weights(self._rank, self.revision, {BASE_MODEL: bytes(self._seen)})
+        return RankWeights(self._rank, self.revision, {BASE_MODEL: bytes(self._seen)})
 
 
 class Engine:
@@ -113,7 +113,7 @@ class Engine:
             shard, shards = (0, 1) if setup.identical_ranks else (rank, setup.ranks)
             pages = Pages(SHAPES[setup.shape], setup.gpu_blocks, shard)
             blocks = dict.fromkeys(pages.maps, BLOCK)
-            shelf = Shelf("1" * 32, "model", shard, shards, shard == rank, blocks)
+            shelf = ShardInfo("1" * 32, "model", shard, shards, shard == rank, blocks)
             if shared >= 0:
                 os.ftruncate(shared, setup.slots * slot_bytes(pages.maps))
             watch = _Watch(self, rank)
@@ -123,7 +123,7 @@ class Engine:
             )
         if shared >= 0:
             os.close(shared)
-        hellos = {(0, rank): worker.hello() for rank, worker in enumerate(self.workers)}
+        hellos = {(0, rank): worker.handshake() for rank, worker in enumerate(self.workers)}
         self.connector.set_xfer_handshake_metadata_pp_aware(hellos)
         self.planner = self.connector._scheduler.planner
         self.connector._collector = None  # so that the planner's counts add up

@@ -9,19 +9,19 @@ from greenlet import getcurrent, greenlet
 from strata_vllm.storage import folder
 from strata_vllm.worker import (
     catalog,
-    copier,
     disk,
+    dram_copier,
     drive,
     reads,
     scatter,
-    tally,
+    stats,
     threads,
     transfer,
     worker,
     writes,
 )
 
-_THREADED = catalog, copier, drive, folder, reads, scatter, tally, threads, transfer, writes
+_THREADED = catalog, dram_copier, drive, folder, reads, scatter, stats, threads, transfer, writes
 
 
 class Runtime:

@@ -17,9 +17,9 @@ from hypothesis.stateful import (
 from vllm.v1.request import RequestStatus
 
 from harness.models import prompt
-from strata_vllm.adapter.scheduler import VllmPool
 from strata_vllm.scheduler.saves import Saves
 from strata_vllm.scheduler.tiers import Tiers
+from strata_vllm.vllm_compat.scheduler import VllmPool
 from strata_vllm.worker.scatter import Scatter
 from strata_vllm.worker.transfer import Transfer
 from strata_vllm.worker.worker import Worker

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from vllm.v1.request import RequestStatus
 
-from strata_vllm.adapter import scheduler as adapter
 from strata_vllm.scheduler import cohorts, planner
 from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES
+from strata_vllm.vllm_compat import scheduler as adapter
 from tests.simulation.engine import Engine, Setup
 from tests.simulation.faulty_disk import FaultyDisk
 from tests.simulation.model import BLOCK, SHAPES

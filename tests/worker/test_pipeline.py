@@ -13,7 +13,7 @@ from harness.rig import Rig, load, reads_of, save
 from harness.strata import wait_until
 from strata_vllm.config import MIB, Settings
 from strata_vllm.device.cpu import CpuDevice, CpuStream
-from strata_vllm.protocol import Copy, Lost
+from strata_vllm.protocol import Copy, FileRemoved
 from strata_vllm.worker.extent_reader import ExtentReader
 from tests.worker.test_worker import KIB, fill, pages, succeeded
 
@@ -159,7 +159,7 @@ def test_reads_never_wait_for_a_kernel_and_ready_chunks_share_one(gpu, fetches, 
 def test_the_disk_s_time_includes_the_wait_for_the_gpu(gpu, tmp_path, monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(
-        "strata_vllm.worker.tally.time", SimpleNamespace(perf_counter=lambda: clock.now)
+        "strata_vllm.worker.stats.time", SimpleNamespace(perf_counter=lambda: clock.now)
     )
     with on_disk(tmp_path, 4, 8) as rig:
         rig.run(*(writes := rig.writes([0, 1, 2, 3])))
@@ -229,4 +229,4 @@ def test_a_handshake_lists_no_file_that_came_and_went_during_a_sleep(tmp_path):
         replica.run(*replica.writes([0, 1, 2, 3]))
         wait_until(lambda: news)
         next(tmp_path.glob("*/*.strata")).unlink()
-        assert [type(item) for item in rig.worker.hello().files] == [Lost]
+        assert [type(item) for item in rig.worker.handshake().files] == [FileRemoved]

@@ -18,10 +18,10 @@ from harness import has_gpu
 from harness.rig import Rig, load, reads_of, save
 from harness.strata import wait_until
 from strata_vllm import logger
-from strata_vllm.adapter.worker import WorkerAdapter
 from strata_vllm.config import ConfigError
 from strata_vllm.protocol import Copy, Plan, Prefetch
 from strata_vllm.storage.posix import PosixFile
+from strata_vllm.vllm_compat.worker import WorkerAdapter
 from strata_vllm.worker.extent_reader import ExtentReader
 
 KIB = 1 << 10
@@ -231,7 +231,7 @@ def test_a_read_only_folder_is_still_served(stored, monkeypatch):
 
     monkeypatch.setattr(os, "open", read_only)
     with Rig(stored.groups, 32, 0, stored.disk_path) as rig:
-        assert [found.name for found in rig.hello.files] == [stored.reads[0].name]
+        assert [found.name for found in rig.handshake.files] == [stored.reads[0].name]
         refused = rig.run(*rig.writes([0, 1]))
         assert refused.counts["errors", "write_error"] == 1
         assert succeeded(rig.run(load(reads=stored.reads)))

@@ -16,7 +16,7 @@ from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request
 
-from strata_vllm.adapter.media import MediaNames, mark_hashed_ids
+from strata_vllm.vllm_compat.media import MediaNames, mark_hashed_ids
 
 BLOCK, OFFSET = 16, 48
 

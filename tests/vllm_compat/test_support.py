@@ -8,9 +8,9 @@ from vllm.config import KVTransferConfig, VllmConfig
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 
-from strata_vllm.adapter import support
 from strata_vllm.config import ConfigError
-from tests.adapter.caches import BLOCKS, attention, group
+from strata_vllm.vllm_compat import support
+from tests.vllm_compat.caches import BLOCKS, attention, group
 
 FULL = group([attention()])
 

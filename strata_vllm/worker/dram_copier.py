@@ -21,7 +21,7 @@ from strata_vllm.worker.pieces import (
     joint_table,
 )
 from strata_vllm.worker.scatter import Scatter
-from strata_vllm.worker.tally import Tally
+from strata_vllm.worker.stats import WorkerStats
 from strata_vllm.worker.threads import start_thread
 from strata_vllm.worker.transfer import Transfer
 
@@ -50,11 +50,11 @@ class _Slice:
     done: Event | None = None
 
 
-class Copier:
+class DramCopier:
     """A thread and a stream. The model's thread never pays for the queueing."""
 
-    def __init__(self, device: Device, tally: Tally, to_gpu: bool) -> None:
-        self._tally, self._to_gpu = tally, to_gpu
+    def __init__(self, device: Device, stats: WorkerStats, to_gpu: bool) -> None:
+        self._stats, self._to_gpu = stats, to_gpu
         self._route = "dram_read" if to_gpu else "dram_write"
         self._stream = device.stream()
         # Gets the pieces from disk once they are in place. Set by the disk tier.
@@ -130,7 +130,7 @@ class Copier:
 
     def _start(self, pieces: list[Piece]) -> None:
         if computed := pieces[0].transfer.computed:
-            with failing_on_error(pieces, self._tally):
+            with failing_on_error(pieces, self._stats):
                 computed.synchronize()
         if not (pieces := begin_copies(pieces)):
             return
@@ -138,8 +138,8 @@ class Copier:
         self._in_flight.append(queued)
         from_dram = not isinstance(pieces[0], DiskPiece)
         if from_dram:
-            self._tally.start(self._route)
-        with failing_on_error(pieces, self._tally):
+            self._stats.start(self._route)
+        with failing_on_error(pieces, self._stats):
             try:
                 for_step = from_dram and pieces[0].order[0] is Priority.STEP
                 self._stream.copy(joint_table(pieces), self._to_gpu, for_step)
@@ -149,14 +149,14 @@ class Copier:
                 piece.transfer.arrived(piece.layers, piece.blocks, queued.done)
 
     def _finish(self, queued: _Slice) -> None:
-        with failing_on_error(queued.pieces, self._tally):
+        with failing_on_error(queued.pieces, self._stats):
             if queued.done:
                 queued.done.synchronize()
         if unverified := [piece for piece in queued.pieces if isinstance(piece, DiskPiece)]:
             for copied in unverified:
                 copied.copied()
         else:
-            self._tally.stop(self._route, queued.size)
+            self._stats.stop(self._route, queued.size)
         for piece in queued.pieces:
             piece.transfer.end_copy()
         if unverified and self.scatter:

@@ -10,7 +10,7 @@ from strata_vllm import logger
 from strata_vllm.protocol import Counts, new_counts
 
 
-class Tally:
+class WorkerStats:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts = new_counts()

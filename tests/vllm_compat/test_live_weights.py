@@ -8,9 +8,9 @@ import torch
 from vllm.model_executor.offloader import get_offloader
 
 from harness import has_gpu
-from strata_vllm.adapter.weights import LiveWeights
 from strata_vllm.device import open_device
 from strata_vllm.protocol import BASE_MODEL
+from strata_vllm.vllm_compat.weights import LiveWeights
 
 DEVICE = "cuda" if has_gpu() else "cpu"
 VIEWS = {

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from strata_vllm.adapter.support import check_arguments, uses_strata
+from strata_vllm.vllm_compat.support import check_arguments, uses_strata
 
 _LOCAL_ENGINES = "STRATA_LOCAL_ENGINES"
 _COPIED_TO_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
@@ -179,7 +179,7 @@ def prepare_servers() -> None:
 def _prepare(config: Any) -> Any:
     transfer, parallel = config.kv_transfer_config, config.parallel_config
     if uses_strata(transfer):
-        from strata_vllm.adapter.media import mark_hashed_ids
+        from strata_vllm.vllm_compat.media import mark_hashed_ids
 
         mark_hashed_ids()
         # The engines of a dense model are each told that they are alone, yet share one budget.

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from strata_vllm.adapter.reach import call_after
-from strata_vllm.adapter.tensors import named_parameters, named_state
 from strata_vllm.device import Device, host
 from strata_vllm.device.pages import PAGE_GRAIN, Pages, page_table
-from strata_vllm.protocol import BASE_MODEL, Weights
+from strata_vllm.protocol import BASE_MODEL, RankWeights
+from strata_vllm.vllm_compat.reach import call_after
+from strata_vllm.vllm_compat.tensors import named_parameters, named_state
 
 _PIECE_BYTES = 1 << 20
 
@@ -48,7 +48,7 @@ class LiveWeights:
         models = (self._runner.get_model(), self._runner.get_draft_model())
         return [model for model in models if model is not None]
 
-    def changes(self, check_model: bool) -> Weights | None:
+    def changes(self, check_model: bool) -> RankWeights | None:
         if not (check_model or self._replaced or self._lora_settings):
             return None
         before = dict(self._digests)
@@ -61,7 +61,7 @@ class LiveWeights:
             return None
         if any(self._digests[part] != digest for part, digest in before.items()):
             self.revision += 1
-        return Weights(self._rank, self.revision, dict(self._digests))
+        return RankWeights(self._rank, self.revision, dict(self._digests))
 
     def load_adapter(self, request: Any) -> None:
         """vLLM would reread an evicted adapter in the request's step, after its KV is loaded."""

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from strata_vllm.adapter.reach import EngineState
 from strata_vllm.storage.erasure import Erasure
 from strata_vllm.storage.folder import recorded_erasures
+from strata_vllm.vllm_compat.reach import EngineState
 
 POLL_S = 0.25
 # Long enough for every rank to have found the record too.

@@ -6,11 +6,11 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from strata_vllm.adapter.worker import map_pages
 from strata_vllm.config import ConfigError
 from strata_vllm.device import host
 from strata_vllm.device.pages import page_table
-from tests.adapter.caches import BLOCKS, allocate, attention, group, plan
+from strata_vllm.vllm_compat.worker import map_pages
+from tests.vllm_compat.caches import BLOCKS, allocate, attention, group, plan
 
 COMPACT = [layout.name for layout in KVCacheLayout if layout.is_block_compact]
 LAYER_MAJOR = [name for name in COMPACT if name.startswith("L")]

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from strata_vllm.adapter import reach
+from strata_vllm.vllm_compat import reach
 
 ON_RAY = {"use_ray": True, "data_parallel_backend": "ray"}
 

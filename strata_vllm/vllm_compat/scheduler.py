@@ -13,16 +13,16 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
 from strata_vllm import logger
-from strata_vllm.adapter.alarm import POLL_S, ErasureAlarm
-from strata_vllm.adapter.events import Events
-from strata_vllm.adapter.media import MediaNames
-from strata_vllm.adapter.neighbours import Neighbours
-from strata_vllm.adapter.reach import EngineState, call_after
-from strata_vllm.adapter.updates import EncoderOutputs, WeightCalls
 from strata_vllm.config import Settings, format_size
-from strata_vllm.protocol import BASE_MODEL, Hello, Load, Plan, Report
+from strata_vllm.protocol import BASE_MODEL, Handshake, Load, Plan, Report
 from strata_vllm.scheduler.planner import Planner
 from strata_vllm.scheduler.shape import Engine, Group, Sequence
+from strata_vllm.vllm_compat.alarm import POLL_S, ErasureAlarm
+from strata_vllm.vllm_compat.events import Events
+from strata_vllm.vllm_compat.media import MediaNames
+from strata_vllm.vllm_compat.neighbours import Neighbours
+from strata_vllm.vllm_compat.reach import EngineState, call_after
+from strata_vllm.vllm_compat.updates import EncoderOutputs, WeightCalls
 
 # A decoding request fills a block only now and then, so it is looked at every so many steps.
 _DECODE_SWEEP_STEPS = 64
@@ -108,7 +108,7 @@ class SchedulerAdapter:
             self._engine.has_neighbours = True
             self._neighbours = Neighbours(scheduler.connector, manager.block_pool, self._engine)
 
-    def greet(self, hellos: Iterable[Hello]) -> None:
+    def greet(self, hellos: Iterable[Handshake]) -> None:
         ranked = sorted(hellos, key=lambda hello: hello.rank)
         if hasattr(self, "planner"):
             self.planner.greet(ranked)
@@ -355,7 +355,7 @@ class SchedulerAdapter:
         return True
 
 
-def _summary(settings: Settings, engine: Engine, planner: Planner, hellos: list[Hello]) -> str:
+def _summary(settings: Settings, engine: Engine, planner: Planner, hellos: list[Handshake]) -> str:
     room = planner.tiers.room
     # Windows and states take a fixed room a prompt, so full attention sets the room a token.
     groups = [group for group in engine.groups if group.dense] or engine.groups

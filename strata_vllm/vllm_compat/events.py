@@ -20,11 +20,11 @@ from vllm.distributed.kv_events import (
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash, to_event_extra_keys
 
-from strata_vllm.adapter.reach import call_after
 from strata_vllm.protocol import BASE_MODEL
 from strata_vllm.scheduler.index import Extent
 from strata_vllm.scheduler.planner import Planner
 from strata_vllm.scheduler.shape import Group, Sequence
+from strata_vllm.vllm_compat.reach import call_after
 
 # Announcing a full disk takes many steps, so that it holds up none of them.
 _BLOCKS_PER_STEP = 4096

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from strata_vllm.adapter.reach import call_before
+from strata_vllm.vllm_compat.reach import call_before
 
 
 class WeightCalls:

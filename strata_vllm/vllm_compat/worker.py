@@ -13,17 +13,17 @@ from vllm.distributed.kv_transfer.kv_connector.utils import draft_layer_names
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
 from strata_vllm import logger
-from strata_vllm.adapter.reach import model_runner, most_engines, most_local_ranks
-from strata_vllm.adapter.weights import LiveWeights
 from strata_vllm.config import ConfigError, Settings
 from strata_vllm.device import open_device
 from strata_vllm.device.pages import PAGE_GRAIN, PageMap
 from strata_vllm.identity.namespace import open_namespace
 from strata_vllm.identity.rank import Rank
 from strata_vllm.identity.values import Unidentified
-from strata_vllm.protocol import Plan, Survey
+from strata_vllm.protocol import Plan, PollWorkers
 from strata_vllm.storage.memory import dram_per_pool
-from strata_vllm.worker.disk import Shelf
+from strata_vllm.vllm_compat.reach import model_runner, most_engines, most_local_ranks
+from strata_vllm.vllm_compat.weights import LiveWeights
+from strata_vllm.worker.disk import ShardInfo
 from strata_vllm.worker.worker import Worker, slot_bytes
 
 
@@ -55,7 +55,7 @@ class WorkerAdapter:
                 settings = msgspec.structs.replace(settings, disk_path=())
         groups = kv_cache_config.kv_cache_groups
         spread = parallel.decode_context_parallel_size
-        shelf = Shelf(
+        shelf = ShardInfo(
             namespace,
             str(vllm_config.model_config.model),
             shard=rank // replicas,
@@ -97,10 +97,12 @@ class WorkerAdapter:
         """Carries out a plan that came while the worker was closed, such as an erasure."""
         self.begin(plan)
         self.worker.drain(timeout_s)
-        self.worker.hello()  # takes the files that were found before it, so the next lists anew
+        self.worker.handshake()  # takes the files that were found before it, so the next lists anew
 
     def begin(self, plan: Plan) -> None:
-        if self._awaits_first_transfer and any(not isinstance(job, Survey) for job in plan.jobs):
+        if self._awaits_first_transfer and any(
+            not isinstance(job, PollWorkers) for job in plan.jobs
+        ):
             # Whoever replaces weights before the first request has no cache to reset.
             self._awaits_first_transfer = False
             self._weights.doubt()
@@ -125,7 +127,7 @@ class WorkerAdapter:
         if self._unfenced:
             # Some layer read its KV without asking. The step is redone, and no other relies on it.
             self._hooks_fire = False
-            self.worker.tally.fault("no_layer_hook", "", "a layer has no hook; loads now go first")
+            self.worker.stats.fault("no_layer_hook", "", "a layer has no hook; loads now go first")
         self.worker.end_forward(layers_were_fenced=not self._unfenced)
 
 
