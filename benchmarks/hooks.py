@@ -18,7 +18,7 @@ import psutil
 from benchmarks import report
 from harness.rig import Rig
 from strata_vllm.config import GIB, MIB, Settings
-from strata_vllm.protocol import FileAdded, GroupCost, Handshake, JobResult, Report, Write
+from strata_vllm.protocol import FileAdded, GroupSizes, Handshake, JobResult, Report, Write
 from strata_vllm.scheduler.planner import Planner
 from strata_vllm.scheduler.shape import Engine, Group, Sequence
 from strata_vllm.storage.extent import Header, layer_offsets
@@ -26,7 +26,7 @@ from strata_vllm.storage.folder import Folder
 
 # Llama 3.1 8B.
 BLOCK_TOKENS, LAYERS, BLOCK_BYTES, EXTENT_BLOCKS = 64, 32, 8 * MIB, 32
-COST = GroupCost(BLOCK_BYTES, BLOCK_BYTES, 0, EXTENT_BLOCKS)
+COST = GroupSizes(BLOCK_BYTES, BLOCK_BYTES, 0, EXTENT_BLOCKS)
 LONG_BLOCKS = 131072 // BLOCK_TOKENS
 
 

@@ -1,4 +1,4 @@
-"""What the two halves say to each other: a plan down and a report up, each step.
+"""The messages between scheduler and workers: a plan down and a report up, each step.
 
 Every rank gets the same plan and answers every job in it with exactly one `JobResult`.
 """
@@ -6,11 +6,13 @@ Every rank gets the same plan and answers every job in it with exactly one `JobR
 import hashlib
 from collections import defaultdict
 from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
 
-# Counters by metric name and label, such as ("bytes", "disk_read").
+# Counters by metric name and label, such as ("errors", "bad_checksum").
 Counts = defaultdict[tuple[str, str], float]
 
-BASE_MODEL = 0  # the adapter id that stands for the model's own weights
+BASE_MODEL = 0  # the LoRA id that stands for the model's own weights
 
 
 def new_counts() -> Counts:
@@ -18,8 +20,11 @@ def new_counts() -> Counts:
 
 
 def extent_name(group: int, start: int, count: int, last_key: bytes) -> str:
-    """Names a run of blocks. Keys are chained, so the last one stands for them all."""
+    """Names a run of blocks. Keys are chained, so the last one identifies them all."""
     return hashlib.blake2b(b"%d %d %d " % (group, start, count) + last_key).hexdigest()[:32]
+
+
+# From the scheduler to the workers
 
 
 @dataclass(slots=True)
@@ -45,8 +50,10 @@ class Read:
 @dataclass(slots=True, kw_only=True)
 class Job:
     id: int = 0
-    # Each rank's weight revision as the scheduler knew it. A rank that has moved on refuses.
+    # Each rank's weight revision as the scheduler knew it. A rank with newer weights refuses.
     revisions: tuple[int, ...] | None = None
+    # The worker fails the job if it has not ended this long after its start.
+    timeout_s: float | None = None
 
 
 @dataclass(slots=True)
@@ -57,7 +64,6 @@ class Load(Job):
     layerwise: bool
     copies: list[Copy]
     reads: list[Read]
-    timeout_s: float | None
 
 
 @dataclass(slots=True)
@@ -76,7 +82,7 @@ class Save(Job):
 
 @dataclass(slots=True)
 class Write(Job):
-    """DRAM slots or GPU blocks to a new file. Success also shows as a `FileAdded`."""
+    """DRAM slots or GPU blocks to a new file. Success is also reported as a `FileAdded`."""
 
     name: str
     group: int
@@ -85,30 +91,36 @@ class Write(Job):
     sources: list[int]
     from_gpu: bool
     used_at: float
-    # By `ErasureSeen.source`, the last erasure that the scheduler had obeyed. A later one wins.
+    # By `ErasureSeen.source`, the last erasure that the scheduler had obeyed. If the worker has
+    # seen a later one that covers this extent, it does not publish the file.
     erasures_obeyed: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class Erase(Job):
-    """Erases this server's namespace, for its replicas too. It ends once that is on record."""
+    """Erases this server's namespace, for its replicas too. It ends once the record is written."""
 
     token: bytes
 
 
 @dataclass(slots=True)
 class PollWorkers(Job):
-    """Asks for a report now, so that the scheduler catches up after being idle."""
+    """Does nothing. Its result shows that the scheduler has every report up to this step."""
 
-    check_weights: bool
+
+@dataclass(slots=True)
+class CheckWeights(PollWorkers):
+    """A poll before which each rank digests the model's weights again."""
 
 
 @dataclass(slots=True)
 class Plan:
     jobs: list[Job] = field(default_factory=list)
     cancels: list[int] = field(default_factory=list)
-    deletes: list[str] = field(default_factory=list)
-    # Extent name to the time of its last use, which becomes its file's modification time.
+    # Extents whose files are to go, each with the last use that the scheduler knows of. A file
+    # that a replica has used since then stays, and is reported again as a `FileAdded`.
+    deletes: dict[str, float] = field(default_factory=dict)
+    # Extents with the time of their last use, which becomes their files' modification time.
     touches: dict[str, float] = field(default_factory=dict)
     # When not 0, the step's size: the worker times its forward pass for the cost model.
     timed_tokens: int = 0
@@ -118,20 +130,22 @@ class Plan:
     adapters: list[object] = field(default_factory=list)
 
 
+# From the workers to the scheduler
+
+
 @dataclass(slots=True)
 class JobResult:
     job: int
     failed: bool = False
-    # Extents whose files proved damaged or missing.
-    bad: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)
 class FileAdded:
-    """One shard of an extent is on disk."""
+    """One shard of an extent is on a drive. A drive is known by its place in `disk_path`."""
 
     name: str
     shard: int
+    drive: int
     group: int
     start: int
     key_bytes: int
@@ -140,11 +154,28 @@ class FileAdded:
 
 
 @dataclass(slots=True)
-class FileRemoved:
-    """One shard of an extent is no longer to be had."""
+class FileDeleted:
+    """One shard of an extent has been evicted, erased or removed by hand."""
 
     name: str
     shard: int
+    drive: int
+
+
+@dataclass(slots=True)
+class FileCorrupt:
+    """A file of the extent has failed a check. The scheduler then deletes all its shards."""
+
+    name: str
+
+
+@dataclass(slots=True)
+class DriveStatus:
+    """A drive has hung or keeps failing, or works again. Its files are not lost meanwhile."""
+
+    shard: int
+    drive: int
+    online: bool
 
 
 @dataclass(slots=True)
@@ -157,12 +188,12 @@ class ErasureSeen:
     before: float
 
 
-FileEvent = FileAdded | FileRemoved | ErasureSeen
+FileEvent = FileAdded | FileDeleted | FileCorrupt | DriveStatus | ErasureSeen
 
 
 @dataclass(slots=True)
 class RankWeights:
-    """A rank's weights: a digest by adapter id, empty for the model as it was loaded."""
+    """A rank's weights: a digest by LoRA id, empty for the model as it was loaded."""
 
     rank: int
     # Rises when weights change under a name that KV was already computed for.
@@ -170,29 +201,54 @@ class RankWeights:
     digests: dict[int, bytes]
 
 
+class Direction(StrEnum):
+    """The values are also the metrics' `route` label."""
+
+    DRAM_READ = "dram_read"
+    DRAM_WRITE = "dram_write"
+    DISK_READ = "disk_read"
+    DISK_WRITE = "disk_write"
+
+
+class TransferTime(NamedTuple):
+    """The bytes that a rank has moved since its last report, and how long it was moving any."""
+
+    direction: Direction
+    size: int
+    seconds: float
+
+
+class StepTime(NamedTuple):
+    tokens: int
+    seconds: float
+
+
 @dataclass(slots=True)
 class Report:
-    done: list[JobResult] = field(default_factory=list)
-    files: list[FileEvent] = field(default_factory=list)
+    results: list[JobResult] = field(default_factory=list)
+    file_events: list[FileEvent] = field(default_factory=list)
     weights: list[RankWeights] = field(default_factory=list)
-    steps: list[tuple[int, float]] = field(default_factory=list)  # tokens, seconds
+    transfers: list[TransferTime] = field(default_factory=list)
+    steps: list[StepTime] = field(default_factory=list)
     counts: Counts = field(default_factory=new_counts)
 
     def aggregate(self, other: "Report") -> "Report":
-        self.done += other.done
-        self.files += other.files
+        self.results += other.results
+        self.file_events += other.file_events
         self.weights += other.weights
+        self.transfers += other.transfers
         self.steps += other.steps
         for key, value in other.counts.items():
             self.counts[key] += value
         return self
 
     def __bool__(self) -> bool:
-        return bool(self.done or self.files or self.weights or self.steps or self.counts)
+        parts = self.results, self.file_events, self.weights, self.transfers, self.steps
+        return bool(self.counts) or any(parts)
 
 
 @dataclass(slots=True)
-class GroupCost:
+class GroupSizes:
     """What a cache group's blocks take on one rank."""
 
     block_bytes: int
@@ -204,7 +260,7 @@ class GroupCost:
 
 @dataclass(slots=True)
 class Handshake:
-    """A rank's handshake: its room, and what it already holds on disk."""
+    """A rank's capacity, and what it already holds on disk."""
 
     rank: int
     # None for a rank that reads the shard of an identical rank.
@@ -212,7 +268,8 @@ class Handshake:
     slots: int
     slot_bytes: int
     disk_bytes: int
-    groups: dict[int, GroupCost]
-    files: list[FileEvent] = field(default_factory=list)
+    groups: dict[int, GroupSizes]
+    # At most one event for each file, in any order, and one for each drive that is offline.
+    file_events: list[FileEvent] = field(default_factory=list)
     # For the log: how each folder is reached, and why.
     io_paths: str = ""

@@ -7,7 +7,7 @@ from math import inf
 
 from strata_vllm.protocol import (
     FileAdded,
-    GroupCost,
+    GroupSizes,
     Handshake,
     Job,
     JobResult,
@@ -84,7 +84,7 @@ class Workers:
 
     def __init__(self, machine: Machine, block_tokens: int) -> None:
         size = self._block_bytes = machine.token_bytes * block_tokens
-        cost = GroupCost(size, size, _HEADER_BYTES, max_extent_blocks=1 << 20)
+        cost = GroupSizes(size, size, _HEADER_BYTES, max_extent_blocks=1 << 20)
         self.handshake = Handshake(
             0, 0, machine.dram_size // size, size, machine.disk_size, {0: cost}
         )

@@ -14,7 +14,7 @@ from strata_vllm.device.pages import PageMap, round_up
 from strata_vllm.protocol import (
     Copy,
     Erase,
-    GroupCost,
+    GroupSizes,
     Handshake,
     Job,
     JobResult,
@@ -106,7 +106,7 @@ class Worker:
         for group, pages in self._gpu.items():
             sizes = pages.page_bytes
             most = disk.max_extent_blocks(sizes) if disk else MAX_BLOCKS
-            groups[group] = GroupCost(sum(sizes), *size_bound(sizes), most)
+            groups[group] = GroupSizes(sum(sizes), *size_bound(sizes), most)
         shard = self._shelf.shard if self._shelf.writes else None
         hello = Handshake(self._rank, shard, self._slots, self._pool.unit_bytes, 0, groups)
         if disk:

@@ -14,7 +14,7 @@ from strata_vllm.config import Settings
 from strata_vllm.protocol import (
     FileAdded,
     FileRemoved,
-    GroupCost,
+    GroupSizes,
     Handshake,
     JobResult,
     Load,
@@ -43,7 +43,7 @@ class Server:
         if window:
             self.groups.append(Group(1, BLOCK, skipped_tokens=lambda n: max(0, n - window * BLOCK)))
         engine = Engine(self.groups, BLOCK, 1 << 20, 4 * BLOCK, prefix_caching=False)
-        costs = {group.id: GroupCost(1, 1, 0, extent) for group in self.groups}
+        costs = {group.id: GroupSizes(1, 1, 0, extent) for group in self.groups}
         self.files = {found.name: found for found in files}
         self.now, self.disk, self.hung, self.jobs = 1e9, "working", [], []
         hello = Handshake(0, 0, dram, 1, disk, costs, list(files))
