@@ -61,7 +61,7 @@ class Prefix:
 
     def finish(self, jobs: int) -> None:
         ended = self.rig.finish(jobs)
-        if any(done.failed for done in ended.done):
+        if any(done.failed for done in ended.results):
             raise RuntimeError(f"a load failed: {dict(ended.counts)}")
 
     def seconds_to_layer_0(self, tiers: list[str]) -> float:

@@ -26,10 +26,10 @@ import torch
 
 from benchmarks import report
 from harness import has_gpu
-from harness.rig import Rig, load, reads_of, save
+from harness.rig import Rig, load, moved, reads_of, save
 from strata_vllm.config import GIB, MIB, parse_size
 from strata_vllm.device.pages import host_buffer, page_table
-from strata_vllm.protocol import Copy, Job, Prefetch
+from strata_vllm.protocol import Copy, Direction, Job, Prefetch
 from strata_vllm.storage.rates import drive_rates, link_rates
 
 KIB = 1 << 10
@@ -90,9 +90,9 @@ class Prefix:
         if route.endswith("to disk"):
             os.sync()  # as the raw write does
         seconds = time.perf_counter() - began
-        if any(answer.failed for answer in done.done):
+        if any(answer.failed for answer in done.results):
             raise RuntimeError(f"{route} failed: {dict(done.counts)}")
-        return self.size / seconds, done.counts["bytes", "disk_read"] / self.size
+        return self.size / seconds, moved(done, Direction.DISK_READ).size / self.size
 
     def raw_rate(self, route: str) -> float:
         if route.endswith("to disk"):

@@ -13,7 +13,19 @@ from harness.server import has_gpu
 from strata_vllm.config import parse_settings
 from strata_vllm.device import open_device
 from strata_vllm.device.pages import PageMap
-from strata_vllm.protocol import Copy, Job, Load, Plan, Read, Report, Save, Write, extent_name
+from strata_vllm.protocol import (
+    Copy,
+    Direction,
+    Job,
+    Load,
+    Plan,
+    Read,
+    Report,
+    Save,
+    TransferTime,
+    Write,
+    extent_name,
+)
 from strata_vllm.storage import gds
 from strata_vllm.worker.disk import ShardInfo
 from strata_vllm.worker.worker import Worker
@@ -62,10 +74,10 @@ class Rig:
             for group, layers in enumerate(self.kv)
         }
         settings = parse_settings(self.settings | {"disk_path": self.disk_path})
-        shelf = ShardInfo("0" * 32, "rig", 0, 1, True, dict.fromkeys(self.maps, 64))
+        shard_info = ShardInfo("0" * 32, "rig", 0, 1, True, dict.fromkeys(self.maps, 64))
         with mock.patch.object(gds, "probe", _probe_once):
             self.worker = Worker(
-                settings, self.device, self.maps, 0, shelf, _FixedWeights(), self.slots
+                settings, self.device, self.maps, 0, shard_info, _FixedWeights(), self.slots
             )
         self.handshake = self.worker.handshake()
         self._last_id = 0
@@ -86,7 +98,7 @@ class Rig:
         self.worker.end_forward()
         while True:
             self.worker.collect()
-            if len(report.aggregate(self.worker.report()).done) >= jobs:
+            if len(report.aggregate(self.worker.report()).results) >= jobs:
                 return report
             between_polls()
 
@@ -107,6 +119,12 @@ class Rig:
         return jobs
 
 
+def moved(report: Report, direction: Direction) -> TransferTime:
+    """The report's total for one direction."""
+    own = [transfer for transfer in report.transfers if transfer.direction is direction]
+    return TransferTime(direction, sum(t.size for t in own), sum(t.seconds for t in own))
+
+
 def reads_of(writes: list[Write], targets: list[int], first: int = 0) -> list[Read]:
     """The reads that bring the prefix's blocks from `first` on into `targets`."""
     reads = []
@@ -125,4 +143,4 @@ def save(slots: list[int], blocks: list[int], group: int = 0) -> Save:
 def load(
     copies: list[Copy] | None = None, reads: list[Read] | None = None, layerwise: bool = False
 ) -> Load:
-    return Load("request", layerwise, copies or [], reads or [], None)
+    return Load("request", layerwise, copies or [], reads or [])

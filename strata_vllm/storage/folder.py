@@ -15,7 +15,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from strata_vllm.device.pages import SECTOR
@@ -37,6 +37,8 @@ _MANIFEST = re.compile(r"[0-9a-f]{32}\.manifest(\.[0-9a-f]{16}\.tmp)?")
 # What the subfolders and the lock take, and a file's entry in its subfolder.
 FOLDER_OVERHEAD_BYTES = (_BUCKETS + 2) * SECTOR
 _ENTRY_BYTES = 256
+# File systems round modification times.
+_MTIME_ROUNDING_S = 1e-3
 
 
 def open_extent(path: Path, flags: int = os.O_RDONLY) -> int:
@@ -112,8 +114,13 @@ class Folder:
         with self.mutex:
             return [name for sizes in self._sizes for name in sizes.keys() - self._temporaries]
 
-    def refresh(self, everything: bool = False) -> None:
-        """Catches up with other processes. `everything` also finds what was changed by hand."""
+    def refresh(self) -> None:
+        """Catches up with other processes.
+
+        A subfolder that cannot be listed keeps its known files and is tried again next time. Its
+        error is raised after the rest is done.
+        """
+        errors = []
         with self.mutex:
             try:
                 tokens = (self.root / _LOCK_NAME).read_bytes()
@@ -122,10 +129,26 @@ class Folder:
             tokens = tokens.ljust(_RECORDS_AT, b"\0")
             for bucket in range(_BUCKETS):
                 token = tokens[bucket * _TOKEN_BYTES :][:_TOKEN_BYTES]
-                if everything or token != self._tokens[bucket]:
-                    self._list(bucket)
-                    self._tokens[bucket] = token
+                if token != self._tokens[bucket]:
+                    try:
+                        self._list(bucket)
+                        self._tokens[bucket] = token
+                    except OSError as error:
+                        errors.append(error)
             self._note_erasures(erasure.decode(tokens[_RECORDS_AT:]))
+        if errors:
+            raise errors[0]
+
+    def invalidate(self) -> None:
+        """Makes the next refresh list every subfolder, which finds changes made by hand."""
+        with self.mutex:
+            self._tokens = [None] * _BUCKETS
+
+    def on_missing(self, name: str) -> None:
+        """Forgets a file that could not be opened. The next refresh finds it if it is back."""
+        with self.mutex:
+            self._forget(name)
+            self._tokens[_bucket(name)] = None
 
     @property
     def is_cache(self) -> bool:
@@ -215,14 +238,18 @@ class Folder:
                 self._forget(temporary)
                 self._note(name, size, used_at)
 
-    def remove(self, names: Iterable[str]) -> list[str]:
-        """Returns those that were removed. A file of a newer format stays."""
+    def remove(self, last_uses: Mapping[str, float]) -> None:
+        """Removes each file, unless it has been used after the given time."""
         with self._locked() as lock:
-            return [name for name in names if name in self and self._unlink(lock, name)]
+            for name, used_at in last_uses.items():
+                if name in self and not self._was_used_after(name, used_at + _MTIME_ROUNDING_S):
+                    self._unlink(lock, name)
 
     def touch(self, name: str, used_at: float) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.utime(self.path(name), (used_at, used_at), follow_symlinks=False)
+        """Records a use, unless a later one is on record."""
+        if not self._was_used_after(name, used_at):
+            with contextlib.suppress(FileNotFoundError):
+                os.utime(self.path(name), (used_at, used_at), follow_symlinks=False)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
@@ -262,9 +289,14 @@ class Folder:
             self._on_erasure(recorded)
 
     def _used_at(self, name: str) -> float:
-        with contextlib.suppress(FileNotFoundError):
+        """0 if unknown, so that an erasure or an eviction goes ahead."""
+        with contextlib.suppress(OSError):
             return self.path(name).lstat().st_mtime
         return 0.0
+
+    def _was_used_after(self, name: str, moment: float) -> bool:
+        """A time in the future comes from a wrong clock, and does not count as a use."""
+        return moment < self._used_at(name) <= time.time() + _MTIME_ROUNDING_S
 
     def _make_room(self, lock: int, size: int) -> None:
         for name in list(self._temporaries):

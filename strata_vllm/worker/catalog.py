@@ -1,195 +1,278 @@
-"""Keeps the scheduler told of this rank's files in one folder, whoever adds or removes them."""
+"""Maintains one folder, and turns the changes to this rank's files into file events."""
 
+import math
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from strata_vllm.protocol import ErasureSeen, FileAdded, FileEvent, FileRemoved, Write
+from strata_vllm.protocol import ErasureSeen, FileAdded, FileDeleted, FileEvent, Write
 from strata_vllm.storage.erasure import MAX_RECORDS, Erasure
 from strata_vllm.storage.extent import Damaged, FileId, Header, NewerFormat, read_header
 from strata_vllm.storage.folder import Folder, open_extent
 from strata_vllm.worker.stats import WorkerStats
+from strata_vllm.worker.transfer import Transfer
 
 _SCAN_S = 0.25
-# Files that were added or removed by hand, and the leavings of dead writers, are found this often.
+# A full scan finds files that were added or removed by hand, and those of crashed writers.
 _FULL_SCAN_S = 60.0
 
 
 class Catalog:
-    """Its thread does all the folder's chores, so a hung disk holds up nobody else."""
+    """All its disk calls run on its own thread, so a hung drive does not block the engine.
 
-    def __init__(self, root: Path, namespace: str, shard: int | None, stats: WorkerStats) -> None:
-        """With no `shard`, an identical rank reports the files, and this one reports none."""
-        self.folder = Folder(root, self._on_change, self._on_erasure)
-        self.news: deque[FileEvent] = deque()
-        self.caught_up = threading.Event()
-        self._namespace, self._shard, self._stats = namespace, shard, stats
-        self._suffix = str(FileId("", namespace, shard)) if shard is not None else None
-        self._unread: dict[str, None] = {}
-        self._announced: set[str] = set()
-        self._deletes: deque[str] = deque()
-        self._touches: dict[str, float] = {}
+    Every collection here has at most one entry for each file that the folder has or that the
+    scheduler knows of, so none grows while the engine is idle or the drive is hung.
+    """
+
+    def __init__(
+        self, root: Path, drive: int, namespace: str, shard: int | None, stats: WorkerStats
+    ) -> None:
+        """`shard` is None if an identical rank reports the files. This one then reports none."""
+        self.folder = Folder(root, self._on_file_change, self._on_erasure)
+        # Set once every listed file's header has been read, or has failed to be.
+        self.scanned = threading.Event()
+        self._drive, self._namespace, self._shard, self._stats = drive, namespace, shard, stats
         self._source = f"{shard} {root}"
-        # Others' latest erasures, and this server's own: its token, and who waits for its record.
-        self._erasures: deque[ErasureSeen] = deque(maxlen=MAX_RECORDS)
+        # Events for the next report, oldest first, by file name or by erasure number.
+        self._events: dict[str | int, FileEvent] = {}
+        # The files whose last reported event was a `FileAdded`.
+        self._reported: set[str] = set()
+        # Files whose header is still to be read, and those where that has failed.
+        self._unread: set[str] = set()
+        self._unreadable: set[str] = set()
+        self._retry_at, self._retry_delay_s = 0.0, _SCAN_S
+        self._deletes: dict[str, float] = {}
+        self._touches: dict[str, float] = {}
+        # The latest erasures by other processes.
+        self._erasures: list[ErasureSeen] = []
+        # This server's own erasure, and the jobs that wait for its record to be written.
         self._own_token = b""
-        self._unrecorded: list[Callable[[], None]] = []
-        self._hidden = self._closed = self._retell = False
+        self._erase_jobs: list[Transfer] = []
+        self._closed = self._rescan = False
         self._wake = threading.Event()
-        # Not the folder's mutex, which a thread can hold while it waits for the disk.
+        # Never held during a disk call, unlike the folder's mutex.
         self._lock = threading.Lock()
 
     def start(self) -> None:
-        threading.Thread(target=self._keep, name="strata-catalog", daemon=True).start()
+        threading.Thread(target=self._run, name="strata-catalog", daemon=True).start()
 
     def close(self) -> None:
         self._closed = True
         self._wake.set()
 
-    def delete(self, names: list[str]) -> None:
-        self._deletes.extend(names)
+    def take_events(self) -> list[FileEvent]:
+        with self._lock:
+            events, self._events = self._events, {}
+            for name, event in events.items():
+                if isinstance(name, str):
+                    added = isinstance(event, FileAdded)
+                    (self._reported.add if added else self._reported.discard)(name)
+        return list(events.values())
+
+    def delete(self, name: str, used_at: float) -> None:
+        """Deletes the file soon, unless another process has used it after `used_at`."""
+        with self._lock:
+            if name in self.folder:
+                self._deletes[name] = max(used_at, self._deletes.get(name, used_at))
 
     def touch(self, name: str, used_at: float) -> None:
-        if name in self.folder:
-            with self._lock:
-                self._touches[name] = used_at
+        with self._lock:
+            if name in self.folder:
+                self._touches[name] = max(used_at, self._touches.get(name, used_at))
 
-    def erase(self, token: bytes, on_record: Callable[[], None]) -> None:
+    def erase(self, token: bytes, transfer: Transfer) -> None:
+        """Keeps trying to write the record, even after the transfer has timed out."""
         with self._lock:
             self._own_token = token
-            self._unrecorded.append(on_record)
+            self._erase_jobs = [*(job for job in self._erase_jobs if not job.failed), transfer]
         self._wake.set()
 
     def is_erased(self, job: Write) -> bool:
-        """Whether the job is from before an erasure that takes its extent."""
+        """Whether an erasure that the job's scheduler had not yet obeyed covers its extent."""
         obeyed = job.erasures_obeyed.get(self._source, 0)
-        return any(e.number > obeyed and job.used_at < e.before for e in self._erasures)
-
-    def hide(self) -> None:
-        """Tells the scheduler that every file is gone, until `retell`."""
         with self._lock:
-            self._hidden = True
-            self.news.extend(FileRemoved(name[:32], self._shard or 0) for name in self._announced)
-            self._announced.clear()
+            return any(e.number > obeyed and job.used_at < e.before for e in self._erasures)
 
-    def retell(self) -> None:
-        """Announces every file anew."""
+    def rescan(self) -> None:
+        """Lists the folder again, and reports every file again."""
         with self._lock:
-            self._hidden, self._retell = False, True
-            self.caught_up.clear()
+            self._rescan = True
+            self.scanned.clear()
         self._wake.set()
 
-    def announce(self, header: Header, used_at: float) -> None:
+    def report_added(self, header: Header, used_at: float) -> None:
         file_id = header.file_id
         name = str(file_id)
         with self._lock:
-            erased = self._unrecorded or self.folder.is_being_erased(name, used_at)
-            if name in self.folder and not (self._hidden or erased):
-                self._announced.add(name)
-                self.news.append(
-                    FileAdded(
-                        file_id.name,
-                        header.shard,
-                        header.group,
-                        header.start,
-                        header.key_bytes,
-                        header.keys,
-                        used_at,
-                    )
+            erased = self._erase_jobs or self.folder.is_being_erased(name, used_at)
+            if name in self.folder and not erased:
+                self._events.pop(name, None)
+                self._events[name] = FileAdded(
+                    file_id.name,
+                    header.shard,
+                    self._drive,
+                    header.group,
+                    header.start,
+                    header.key_bytes,
+                    header.keys,
+                    used_at,
                 )
 
-    def run_deletes(self) -> None:
-        """Also for a writer, before it reserves the room that they make."""
-        with self.folder.mutex:
-            if names := [self._deletes.popleft() for _ in range(len(self._deletes))]:
-                self.folder.remove(names)
+    def report_missing(self, name: str) -> None:
+        """Reports at once that a read did not find the file, and checks on it in the next scan."""
+        self._report_deleted(name)
+        self._queue_header(name)
 
-    def _on_change(self, name: str, found: bool) -> None:
-        if not (self._suffix and name.endswith(self._suffix)):
-            return
+    def run_deletes(self) -> None:
+        """A writer calls this too, so that it does not evict files for room that these free."""
+        with self.folder.mutex:
+            with self._lock:
+                deletes, self._deletes = self._deletes, {}
+            if not deletes:
+                return
+            try:
+                self.folder.remove(deletes)
+            finally:
+                # The scheduler has forgotten these. Corrupt ones are left to the folder's budget.
+                for name, used_at in deletes.items():
+                    if used_at < math.inf:
+                        self._queue_header(name)
+
+    def _own_file(self, name: str) -> FileId | None:
+        file_id = FileId.parse(name)
+        is_own = file_id and (file_id.namespace, file_id.shard) == (self._namespace, self._shard)
+        return file_id if is_own else None
+
+    def _queue_header(self, name: str) -> None:
         with self._lock:
-            if found:
-                self._unread[name] = None
-            elif name in self._announced:
-                self._announced.remove(name)
-                self.news.append(FileRemoved(name[:32], self._shard or 0))
+            if name in self.folder and self._own_file(name):
+                self._unread.add(name)
+
+    def _report_deleted(self, name: str) -> None:
+        """An unreported `FileAdded` and this cancel out."""
+        with self._lock:
+            self._events.pop(name, None)
+            if name in self._reported and (file_id := self._own_file(name)):
+                self._events[name] = FileDeleted(file_id.name, file_id.shard, self._drive)
+
+    def _on_file_change(self, name: str, exists: bool) -> None:
+        if exists:
+            self._queue_header(name)
+            return
+        self._report_deleted(name)
+        with self._lock:
+            self._unread.discard(name)
+            self._unreadable.discard(name)
+            self._deletes.pop(name, None)
+            self._touches.pop(name, None)
 
     def _on_erasure(self, erasure: Erasure) -> None:
         if self._shard is None or not erasure.covers(self._namespace):
             return
-        # At once, since removing them all can take minutes.
+        # Reported before they are removed, which can take minutes.
         for name in self.folder.covered(erasure):
-            self._on_change(name, False)
-        if erasure.token != self._own_token or not erasure.token:
+            self._report_deleted(name)
+        if erasure.token and erasure.token == self._own_token:
+            return
+        with self._lock:
             self._erasures.append(ErasureSeen(self._source, erasure.number, erasure.before))
-            self.news.append(self._erasures[-1])
+            self._events[erasure.number] = self._erasures[-1]
+            if len(self._erasures) > MAX_RECORDS:  # merge the two oldest
+                oldest = self._erasures.pop(0)
+                self._erasures[0].before = max(self._erasures[0].before, oldest.before)
+                self._events.pop(oldest.number, None)
 
-    def _keep(self) -> None:
+    def _run(self) -> None:
         full_scan_at = 0.0
         while not self._closed:
             self._wake.clear()
             with self._lock:
-                retell, self._retell = self._retell, False
-            full = retell or time.monotonic() > full_scan_at
-            if full:
+                rescan, self._rescan = self._rescan, False
+            if full := rescan or time.monotonic() > full_scan_at:
                 full_scan_at = time.monotonic() + _FULL_SCAN_S
-            # A read-only folder fails the first, and can still be served.
-            for chore in (self._change_files, self._read_headers):
-                try:
-                    chore(full, retell)
-                except OSError as error:
-                    root = self.folder.root
-                    self._stats.fault("folder", root, f"cannot maintain {root}: {error}")
-            with self._lock:
-                if not self._retell:
-                    self.caught_up.set()
-            self._wake.wait(_SCAN_S)
+                self.folder.invalidate()
+            # Each is tried whatever became of the last: a read-only folder can still be served.
+            self._attempt(self.folder.refresh)
+            self._attempt(self._run_erasures)
+            self._attempt(self._run_touches)
+            self._attempt(self.run_deletes)
+            if full:
+                self._attempt(self.folder.tidy)
+            for name in self.folder.names() if rescan else ():
+                self._queue_header(name)
+            if self._read_headers():
+                with self._lock:
+                    if not self._rescan:
+                        self.scanned.set()
+                self._wake.wait(_SCAN_S)
 
-    def _change_files(self, full: bool, retell: bool) -> None:
+    def _attempt(self, task: Callable[[], None]) -> None:
+        try:
+            task()
+        except OSError as error:
+            root = self.folder.root
+            self._stats.fault("folder", root, f"cannot maintain {root}: {error}")
+
+    def _run_touches(self) -> None:
         with self._lock:
             touches, self._touches = self._touches, {}
-        self.folder.refresh(everything=full)
-        self._record_own_erasure()
-        self.folder.finish_erasures(lambda files: self._record_own_erasure())
-        self.run_deletes()
         for name, used_at in touches.items():
             self.folder.touch(name, used_at)
-        if full:
-            self.folder.tidy()
+
+    def _run_erasures(self) -> None:
+        self._record_own_erasure()
+        self.folder.finish_erasures(lambda files: self._record_own_erasure())
 
     def _record_own_erasure(self) -> None:
         with self._lock:
-            token, waiting = self._own_token, len(self._unrecorded)
-        if waiting:
-            self.folder.start_erasure(token, self._namespace)
-        for _ in range(waiting):
-            self._unrecorded.pop(0)()
-
-    def _read_headers(self, full: bool, retell: bool) -> None:
-        for name in self.folder.names() if retell else ():
-            self._on_change(name, True)
+            token, jobs = self._own_token, self._erase_jobs
+        if not jobs:
+            return
+        self.folder.start_erasure(token, self._namespace)
         with self._lock:
-            unread, self._unread = self._unread, {}
-        refreshed_at = time.monotonic()
-        for name in unread:
-            if time.monotonic() > refreshed_at + _SCAN_S:  # or an erasure would wait for them all
-                self.folder.refresh()
-                refreshed_at = time.monotonic()
-            path, file_id = self.folder.path(name), FileId.parse(name)
-            assert file_id
-            try:
-                with open(open_extent(path), "rb", 0) as file:
-                    header, _ = read_header(file.fileno(), file_id)
-                    self.announce(header, os.fstat(file.fileno()).st_mtime)
-            except FileNotFoundError:
-                pass
-            except NewerFormat as error:
-                self._stats.fault(error.cause, self.folder.root, f"leaving {path} alone: {error}")
-            except Damaged as error:
-                self._stats.fault(error.cause, self.folder.root, f"dropping {path}: {error}")
-                self._deletes.append(name)
-            except OSError as error:
-                self._stats.fault("read_error", self.folder.root, f"cannot read {path}: {error}")
+            self._erase_jobs = [job for job in self._erase_jobs if job not in jobs]
+        for job in jobs:
+            job.arrived(slice(0, 1), 1)
+
+    def _read_headers(self) -> bool:
+        """True if none is left. It stops after one scan interval, so that erasures do not wait."""
+        now = time.monotonic()
+        with self._lock:
+            if not (self._unreadable or self._unread):
+                self._retry_delay_s = _SCAN_S
+            elif self._unreadable and now >= self._retry_at:
+                self._unread |= self._unreadable
+                self._unreadable.clear()
+                self._retry_delay_s = min(2 * self._retry_delay_s, _FULL_SCAN_S)
+                self._retry_at = now + self._retry_delay_s
+        while time.monotonic() <= now + _SCAN_S and not self._closed:
+            with self._lock:
+                if not self._unread:
+                    return True
+                name = self._unread.pop()
+            self._read_header(name)
+        return False
+
+    def _read_header(self, name: str) -> None:
+        root, path, file_id = self.folder.root, self.folder.path(name), FileId.parse(name)
+        assert file_id
+        try:
+            with open(open_extent(path), "rb", 0) as file:
+                header, _ = read_header(file.fileno(), file_id)
+                self.report_added(header, os.fstat(file.fileno()).st_mtime)
+        except FileNotFoundError:
+            self.folder.on_missing(name)
+        except NewerFormat as error:
+            self._stats.fault(error.cause, root, f"leaving {path} alone: {error}")
+            self._report_deleted(name)
+        except Damaged as error:
+            self._stats.fault(error.cause, root, f"dropping {path}: {error}")
+            self._report_deleted(name)
+            self.delete(name, math.inf)
+        except OSError as error:
+            self._stats.fault("read_error", root, f"cannot read {path}: {error}")
+            with self._lock:
+                if name in self.folder:
+                    self._unreadable.add(name)

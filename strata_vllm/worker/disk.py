@@ -1,9 +1,9 @@
 """The disk tier of one rank: its drives, their budgets and the staging window."""
 
+import contextlib
 import shutil
 import time
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from strata_vllm import logger
@@ -11,7 +11,7 @@ from strata_vllm.config import ConfigError, Settings, format_size
 from strata_vllm.device import Device
 from strata_vllm.device.cpu import CpuDevice
 from strata_vllm.device.pages import PageMap, round_up
-from strata_vllm.protocol import Erase, FileAdded, FileEvent, FileRemoved, Load, Plan, Read, Write
+from strata_vllm.protocol import DriveStatus, Erase, FileEvent, Load, Plan, Read, Write
 from strata_vllm.storage import gds
 from strata_vllm.storage.extent import MAX_BLOCKS, MAX_KEY_BYTES, MAX_MODEL_NAME, FileId, Header
 from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES, make_folder
@@ -31,7 +31,7 @@ _DEFAULT_SHARE = 0.8
 # Writing threads for each drive. Each keeps one staging buffer, and reads share the others.
 _WRITERS = 4
 # Past this, the server starts and the rest of the headers follow while it serves.
-_OPEN_TIMEOUT_S = 120.0
+_SCAN_TIMEOUT_S = 120.0
 
 
 @dataclass(frozen=True)
@@ -51,20 +51,21 @@ class Disk:
     def __init__(
         self,
         settings: Settings,
-        shelf: ShardInfo,
+        shard_info: ShardInfo,
         device: Device,
         gpu: dict[int, PageMap],
         dram: dict[int, PageMap],
         loader: DramCopier,
         stats: WorkerStats,
     ) -> None:
-        self._shelf, self._gpu, self._dram = shelf, gpu, dram
+        self._shard_info, self._gpu, self._dram = shard_info, gpu, dram
         self._device, self._loader = device, loader
         largest_page = max(max(pages.page_bytes, default=0) for pages in gpu.values())
         self._chunk_bytes = round_up(max(settings.chunk_size, largest_page))
-        shard = shelf.shard if shelf.writes else None
+        shard = shard_info.shard if shard_info.writes else None
         catalogs = [
-            Catalog(Path(path), shelf.namespace, shard, stats) for path in settings.disk_path
+            Catalog(Path(path), number, shard_info.namespace, shard, stats)
+            for number, path in enumerate(settings.disk_path)
         ]
         self.capacity_bytes = _set_limits(catalogs, settings.disk_size)
 
@@ -77,6 +78,7 @@ class Disk:
         self._host_scatter = Scatter(CpuDevice(), stats) if device.is_gpu else self._scatter
         self.drives: list[Drive] = []
         self.paths: list[str] = []
+        self._reported_offline: set[int] = set()
         self._reads: dict[Drive, Reads] = {}
         self._writes: dict[Drive, Writes] = {}
         for number, (catalog, refusal) in enumerate(zip(catalogs, refusals, strict=True)):
@@ -97,34 +99,36 @@ class Disk:
         header_bytes = 2 * (8 * len(page_bytes) + MAX_KEY_BYTES)
         return min(MAX_BLOCKS, self._chunk_bytes // max([header_bytes, *page_bytes]))
 
-    def everything(self, again: bool) -> list[FileEvent]:
-        """Waits for the headers of all this rank's files."""
+    def scan(self, again: bool) -> list[FileEvent]:
+        """Waits for an event for each of this rank's files, and for each offline drive."""
         for drive in self.drives if again else ():
-            drive.catalog.retell()
-        deadline = time.monotonic() + _OPEN_TIMEOUT_S
-        for drive in self.drives:
-            drive.catalog.caught_up.wait(deadline - time.monotonic())
-        # The scheduler sorts these by last use, so none may be a file that has gone again.
-        news = self.news()
-        lost_at = {item.name: at for at, item in enumerate(news) if isinstance(item, FileRemoved)}
-        return [
-            item
-            for at, item in enumerate(news)
-            if not (isinstance(item, FileAdded) and lost_at.get(item.name, at) > at)
-        ]
+            drive.catalog.rescan()
+        deadline = time.monotonic() + _SCAN_TIMEOUT_S
+        for number, drive in enumerate(self.drives):
+            if drive.online:
+                drive.catalog.scanned.wait(deadline - time.monotonic())
+            else:
+                self._reported_offline.discard(number)
+        return self.take_events()
 
-    def news(self) -> list[FileEvent]:
-        queues = [drive.catalog.news for drive in self.drives]
-        return [queue.popleft() for queue in queues for _ in range(len(queue))]
+    def take_events(self) -> list[FileEvent]:
+        """A rank that only reads has none. If it alone sees a drive fail, it fails its loads."""
+        events: list[FileEvent] = []
+        for number, drive in enumerate(self.drives if self._shard_info.writes else ()):
+            events += drive.catalog.take_events()
+            if (online := drive.online) == (number in self._reported_offline):
+                self._reported_offline ^= {number}
+                events.append(DriveStatus(self._shard_info.shard, number, online))
+        return events
 
-    def do_chores(self, plan: Plan) -> None:
-        if not (self._shelf.writes and (plan.deletes or plan.touches)):
-            return
-        # Every shard, so that this rank's next write need not wait for the others to make room.
-        shards = range(self._shelf.shards)
-        doomed = [str(FileId(n, self._shelf.namespace, s)) for n in plan.deletes for s in shards]
-        for drive in self.drives:
-            drive.catalog.delete(doomed)
+    def update_files(self, plan: Plan) -> None:
+        """Queues the plan's deletes and touches."""
+        info = self._shard_info
+        for drive in self.drives if info.writes else ():
+            for name, used_at in plan.deletes.items():
+                # Every shard, so that this rank's next write need not wait for the other ranks.
+                for shard in range(info.shards):
+                    drive.catalog.delete(str(FileId(name, info.namespace, shard)), used_at)
             for name, used_at in plan.touches.items():
                 drive.catalog.touch(str(self._file_id(name)), used_at)
 
@@ -136,7 +140,7 @@ class Disk:
         for transfer, reads in work.items():
             for read in reads:
                 drive, reader = self._reader(read, isinstance(transfer.job, Load), has_gds)
-                if reader.size and drive.accept(transfer):
+                if reader.size and drive.accept(transfer, read.name):
                     readers.setdefault(drive, {}).setdefault(transfer, []).append(reader)
         for drive, own in readers.items():
             self._reads[drive].submit(own)
@@ -147,26 +151,26 @@ class Disk:
             return
         # The least full, which makes equal drives take turns and so share every long read.
         drive = min(drives, key=self._fill)
-        shelf, route = self._shelf, self._route(drive, job.group, job.from_gpu, drive.gds)
+        shard_info, route = self._shard_info, self._route(drive, job.group, job.from_gpu, drive.gds)
         page_bytes = route.pages.page_bytes
         header = Header(
-            namespace=shelf.namespace,
-            model=shelf.model[-MAX_MODEL_NAME:],
-            shard=shelf.shard,
+            namespace=shard_info.namespace,
+            model=shard_info.model[-MAX_MODEL_NAME:],
+            shard=shard_info.shard,
             group=job.group,
-            block_tokens=shelf.block_tokens[job.group],
+            block_tokens=shard_info.block_tokens[job.group],
             start=job.start,
             blocks=len(job.keys),
             page_bytes=page_bytes,
             keys=b"".join(job.keys),
             checksums=bytes(8 * len(job.keys) * len(page_bytes)),
         )
-        if drive.accept(transfer):
+        if drive.accept(transfer, job.name):
             self._writes[drive].submit(Writing(transfer, job, header, route))
 
     def erase(self, transfer: Transfer, job: Erase) -> None:
         for drive in self.drives:
-            drive.catalog.erase(job.token, partial(transfer.arrived, slice(0, 1), 1))
+            drive.catalog.erase(job.token, transfer)
 
     def close(self) -> None:
         for drive in self.drives:
@@ -178,15 +182,16 @@ class Disk:
         self.window.close(in_use=any(drive.busy for drive in self.drives))
 
     def _file_id(self, name: str) -> FileId:
-        return FileId(name, self._shelf.namespace, self._shelf.shard)
+        return FileId(name, self._shard_info.namespace, self._shard_info.shard)
 
     def _reader(
         self, read: Read, to_gpu: bool, has_gds: dict[Drive, bool]
     ) -> tuple[Drive, ExtentReader]:
         file_id = self._file_id(read.name)
         name = str(file_id)
-        # A rank that only reads may hear of a file before it has listed it.
+        # A rank that only reads may be asked for a file before it has listed it.
         places = [drive for drive in self.drives if name in drive.catalog.folder] or self.drives
+        places = [drive for drive in places if drive.online] or places
         paths = [drive.catalog.folder.path(name) for drive in places]
         route = self._route(places[0], read.group, to_gpu, has_gds[places[0]])
         if not to_gpu:
@@ -232,7 +237,8 @@ def _set_limits(catalogs: list[Catalog], disk_size: int | None) -> int:
     for folder in (catalog.folder for catalog in catalogs):
         try:
             make_folder(folder.root, parents=True)
-            folder.refresh()
+            with contextlib.suppress(OSError):  # the catalog reports it, and tries again
+                folder.refresh()
             devices.append(folder.root.stat().st_dev)
             rooms.append((folder.used, shutil.disk_usage(folder.root).free))
         except OSError as error:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from strata_vllm.config import MIB
 from strata_vllm.device import Device, Event
 from strata_vllm.device.pages import PageMap, page_table
-from strata_vllm.protocol import Copy
+from strata_vllm.protocol import Copy, Direction
 from strata_vllm.worker.pieces import (
     DiskPiece,
     Piece,
@@ -55,7 +55,7 @@ class DramCopier:
 
     def __init__(self, device: Device, stats: WorkerStats, to_gpu: bool) -> None:
         self._stats, self._to_gpu = stats, to_gpu
-        self._route = "dram_read" if to_gpu else "dram_write"
+        self._direction = Direction.DRAM_READ if to_gpu else Direction.DRAM_WRITE
         self._stream = device.stream()
         # Gets the pieces from disk once they are in place. Set by the disk tier.
         self.scatter: Scatter | None = None
@@ -138,7 +138,7 @@ class DramCopier:
         self._in_flight.append(queued)
         from_dram = not isinstance(pieces[0], DiskPiece)
         if from_dram:
-            self._stats.start(self._route)
+            self._stats.start(self._direction)
         with failing_on_error(pieces, self._stats):
             try:
                 for_step = from_dram and pieces[0].order[0] is Priority.STEP
@@ -156,7 +156,7 @@ class DramCopier:
             for copied in unverified:
                 copied.copied()
         else:
-            self._stats.stop(self._route, queued.size)
+            self._stats.stop(self._direction, queued.size)
         for piece in queued.pieces:
             piece.transfer.end_copy()
         if unverified and self.scatter:

@@ -30,27 +30,23 @@ class ExtentReader:
     ) -> None:
         """`deliver` is the stage of the pipeline that takes the pages from the staging buffer."""
         self.read, self.route, self.deliver = read, route, deliver
-        self._file_id, self._paths = file_id, paths
+        self.file_id, self._paths = file_id, paths
         self.size = len(read.targets) * sum(route.pages.page_bytes)
         self._cleanup = contextlib.ExitStack()
 
     def open(self, chunk_bytes: int) -> list[PlannedChunk]:
         """Checks the header, which the plan rests on."""
         path = next((path for path in self._paths[:-1] if path.exists()), self._paths[-1])
-        try:
-            fd = open_extent(path)
-        except FileNotFoundError:
-            raise Damaged("missing_file", "it is gone") from None
+        fd = open_extent(path)
         self._cleanup.callback(os.close, fd)
-        header, self._header_bytes = read_header(fd, self._file_id)
+        header, self._header_bytes = read_header(fd, self.file_id)
         if header.page_bytes != self.route.pages.page_bytes:
             raise Damaged("wrong_file", "its pages have another shape")
         try:
             self._file = self.route.open(fd, path, "r", self._cleanup)
-        except GdsRefused:  # kvikio opens it again, by its name
-            if path.exists():
-                raise
-            raise Damaged("missing_file", "it is gone") from None
+        except GdsRefused:
+            path.lstat()  # kvikio opens the file again by name, so it may have been evicted since
+            raise
         first, targets = self.read.first, self.read.targets
         checksums = header.checksum_table[:, first : first + len(targets)].tobytes()
         return [

@@ -9,7 +9,7 @@ from functools import partial
 
 from strata_vllm.config import MIB
 from strata_vllm.device import Device
-from strata_vllm.protocol import Load
+from strata_vllm.protocol import Direction, Load
 from strata_vllm.worker.drive import DiskCall, Drive
 from strata_vllm.worker.extent_reader import ExtentReader, PlannedChunk
 from strata_vllm.worker.pieces import DiskPiece, Priority
@@ -74,7 +74,7 @@ class Reads:
         # Those with tasks that no thread has taken yet.
         self._readings: dict[_Reading, None] = {}
         self._numbers = itertools.count()
-        self._stop_timing = partial(stats.stop, "disk_read")
+        self._stop_timing = partial(stats.stop, Direction.DISK_READ)
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._waiting_threads = self._step_opens = 0
@@ -119,7 +119,7 @@ class Reads:
             reading, (place, _, reader, planned), buffer = taken
             chunks, piece = [], None
             if not reading.transfer.failed:
-                self._stats.start("disk_read")
+                self._stats.start(Direction.DISK_READ)
                 call.began = time.monotonic()
                 try:
                     if planned and buffer:
@@ -127,7 +127,7 @@ class Reads:
                     else:
                         chunks = reader.open(reading.chunk_bytes)
                 except Exception as error:
-                    self._drive.fail_read(reading.transfer, reader.read.name, error)
+                    self._drive.on_read_error(reading.transfer, reader.file_id, error)
                 call.began = None
                 if not piece:
                     self._stop_timing()
@@ -182,9 +182,8 @@ class Reads:
     ) -> DiskPiece:
         chunk, checksums, pages = planned
         size = reader.fetch(chunk, pages, buffer)
-        self._drive.read_errors = 0
         # The clock runs on until the piece has arrived, so a GPU that is slow to take it counts.
-        self._stats.moved("disk_read", size)
+        self._stats.moved(Direction.DISK_READ, size)
         order = (Priority.STEP, chunk.layers.start) if transfer.for_step else (Priority.STAGED, 0)
         return DiskPiece(
             transfer,

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from strata_vllm import logger
-from strata_vllm.protocol import Counts, new_counts
+from strata_vllm.protocol import Counts, Direction, TransferTime, new_counts
 
 
 class WorkerStats:
@@ -15,8 +15,9 @@ class WorkerStats:
         self._lock = threading.Lock()
         self._counts = new_counts()
         self._logged: set[tuple[str, str]] = set()
-        self._active: Counter[str] = Counter()
-        self._since: dict[str, float] = {}
+        self._active: Counter[Direction] = Counter()
+        self._since: dict[Direction, float] = {}
+        self._moved: dict[Direction, tuple[int, float]] = {}
 
     def add(self, name: str, label: str, value: float) -> None:
         with self._lock:
@@ -31,34 +32,35 @@ class WorkerStats:
         if first:
             logger.warning("Strata: %s (%s; repeats are only counted)", message, cause)
 
-    def start(self, route: str) -> None:
-        """A route's seconds are those in which anything is between a `start` and its `stop`."""
+    def start(self, direction: Direction) -> None:
+        """A direction's clock runs while any `start` has not had its `stop`."""
         with self._lock:
-            if not self._active[route]:
-                self._since[route] = time.perf_counter()
-            self._active[route] += 1
+            if not self._active[direction]:
+                self._since[direction] = time.perf_counter()
+            self._active[direction] += 1
 
-    def moved(self, route: str, size: int, stops: int = 0) -> None:
+    def moved(self, direction: Direction, size: int, stops: int = 0) -> None:
         with self._lock:
             now = time.perf_counter()
-            self._counts["bytes", route] += size
-            self._counts["seconds", route] += now - self._since[route]
-            self._since[route] = now
-            self._active[route] -= stops
+            total, seconds = self._moved.get(direction, (0, 0.0))
+            self._moved[direction] = total + size, seconds + now - self._since[direction]
+            self._since[direction] = now
+            self._active[direction] -= stops
 
-    def stop(self, route: str, size: int = 0) -> None:
-        self.moved(route, size, stops=1)
+    def stop(self, direction: Direction, size: int = 0) -> None:
+        self.moved(direction, size, stops=1)
 
     @contextlib.contextmanager
-    def moving(self, route: str, size: int) -> Iterator[None]:
-        self.start(route)
+    def moving(self, direction: Direction, size: int) -> Iterator[None]:
+        self.start(direction)
         try:
             yield
-            self.moved(route, size)
+            self.moved(direction, size)
         finally:
-            self.stop(route)
+            self.stop(direction)
 
-    def take(self) -> Counts:
+    def take(self) -> tuple[Counts, list[TransferTime]]:
         with self._lock:
             counts, self._counts = self._counts, new_counts()
-        return counts
+            moved, self._moved = self._moved, {}
+        return counts, [TransferTime(direction, *total) for direction, total in moved.items()]

@@ -22,7 +22,8 @@ class Transfer:
         self.for_step = isinstance(job, Load) and job.layerwise
         self.started_at = time.monotonic()
         self.failed = False
-        self.bad: set[str] = set()
+        # Extents whose files proved damaged.
+        self.corrupt: set[str] = set()
         self._missing = pages_by_layer
         self._events: dict[int, Event] = {}
         self._copying = 0
@@ -69,11 +70,11 @@ class Transfer:
                 if self.for_step and not self._missing[layer]:
                     self._changed.notify_all()
 
-    def fail(self, bad: str | None = None) -> None:
-        """`bad` names an extent whose file is to blame."""
+    def fail(self, corrupt: str | None = None) -> None:
+        """`corrupt` names an extent whose file proved damaged."""
         with self._lock:
-            if bad:
-                self.bad.add(bad)
+            if corrupt:
+                self.corrupt.add(corrupt)
             self.failed = True
             self._changed.notify_all()
 

@@ -12,8 +12,10 @@ from strata_vllm.config import Settings
 from strata_vllm.device import Device, Event
 from strata_vllm.device.pages import PageMap, round_up
 from strata_vllm.protocol import (
+    CheckWeights,
     Copy,
     Erase,
+    FileCorrupt,
     GroupSizes,
     Handshake,
     Job,
@@ -26,6 +28,7 @@ from strata_vllm.protocol import (
     Read,
     Report,
     Save,
+    StepTime,
     Write,
 )
 from strata_vllm.storage.dram import PinnedMemory
@@ -73,12 +76,12 @@ class Worker:
         device: Device,
         gpu: dict[int, PageMap],
         rank: int,
-        shelf: ShardInfo,
+        shard_info: ShardInfo,
         weights: WeightWatch,
         slots: int,
         shared_dram_fd: int = -1,
     ) -> None:
-        self._device, self._gpu, self._rank, self._shelf = device, gpu, rank, shelf
+        self._device, self._gpu, self._rank, self._shard_info = device, gpu, rank, shard_info
         self._weights, self._slots = weights, slots
         self.stats = WorkerStats()
         self._pool = PinnedMemory(device, slots, slot_bytes(gpu), shared_dram_fd)
@@ -87,7 +90,9 @@ class Worker:
         self._saver = DramCopier(device, self.stats, to_gpu=False)
         self.disk = None
         if settings.disk_path and settings.disk_size != 0:
-            self.disk = Disk(settings, shelf, device, gpu, self._dram, self._loader, self.stats)
+            self.disk = Disk(
+                settings, shard_info, device, gpu, self._dram, self._loader, self.stats
+            )
         self._layers = max(len(pages.page_bytes) for pages in gpu.values())
         self._open: dict[int, Transfer] = {}
         self._fenced: list[Transfer] = []
@@ -99,7 +104,7 @@ class Worker:
         self._forward: tuple[int, Event] | None = None
         self._timings: deque[tuple[int, Event, Event]] = deque()
         self._idle_switch_interval = sys.getswitchinterval()
-        self._greeted = self._asleep = self._must_check_model = False
+        self._sent_handshake = self._asleep = self._must_check_model = False
 
     def handshake(self) -> Handshake:
         disk, groups = self.disk, {}
@@ -107,22 +112,20 @@ class Worker:
             sizes = pages.page_bytes
             most = disk.max_extent_blocks(sizes) if disk else MAX_BLOCKS
             groups[group] = GroupSizes(sum(sizes), *size_bound(sizes), most)
-        shard = self._shelf.shard if self._shelf.writes else None
-        hello = Handshake(self._rank, shard, self._slots, self._pool.unit_bytes, 0, groups)
+        shard = self._shard_info.shard if self._shard_info.writes else None
+        handshake = Handshake(self._rank, shard, self._slots, self._pool.unit_bytes, 0, groups)
         if disk:
-            hello.disk_bytes, hello.io_paths = disk.capacity_bytes, " and ".join(disk.paths)
-            hello.files = disk.everything(again=self._greeted)
-        self._greeted = True
-        return hello
+            handshake.disk_bytes, handshake.io_paths = disk.capacity_bytes, " and ".join(disk.paths)
+            handshake.file_events = disk.scan(again=self._sent_handshake)
+        self._sent_handshake = True
+        return handshake
 
     def begin(self, plan: Plan) -> None:
         self._asleep = plan.asleep
-        self._must_check_model |= any(
-            isinstance(j, PollWorkers) and j.check_weights for j in plan.jobs
-        )
-        self._hear_weights()
+        self._must_check_model |= any(isinstance(job, CheckWeights) for job in plan.jobs)
+        self._check_weights()
         if self.disk:
-            self.disk.do_chores(plan)
+            self.disk.update_files(plan)
         others = []
         for job in plan.jobs:
             if isinstance(job, Save) or (isinstance(job, Write) and job.from_gpu):
@@ -163,7 +166,7 @@ class Worker:
 
     def start_saves(self) -> None:
         if self._saves:
-            self._hear_weights()
+            self._check_weights()
             saves, self._saves = self._saves, []
             self._start(saves, computed=self._device.mark())
 
@@ -172,9 +175,10 @@ class Worker:
         self._check_deadlines()
         for transfer in [transfer for transfer in self._open.values() if transfer.ended]:
             job = self._open.pop(transfer.job.id).job
-            self._report.done.append(JobResult(job.id, transfer.failed, tuple(transfer.bad)))
+            self._report.results.append(JobResult(job.id, transfer.failed))
+            self._report.file_events += map(FileCorrupt, sorted(transfer.corrupt))
             for drive in self.disk.drives if self.disk else ():
-                drive.forget(transfer)
+                drive.on_transfer_end(transfer)
             if isinstance(job, Load):
                 _receive(job, transfer.failed, received)
             if not self._open:
@@ -182,16 +186,18 @@ class Worker:
         return received
 
     def report(self) -> Report:
-        self._hear_weights()
+        self._check_weights()
         report, self._report = self._report, Report()
-        report.files = self.disk.news() if self.disk else []
+        if self.disk:
+            # First, so that no earlier `FileAdded` of a corrupt file comes after its `FileCorrupt`.
+            report.file_events[:0] = self.disk.take_events()
         while self._stalls and self._stalls[0][1].query():
             began, ended = self._stalls.popleft()
             self.stats.add("stall_seconds", "", began.elapsed_time(ended) / 1e3)
-        report.counts = self.stats.take()
+        report.counts, report.transfers = self.stats.take()
         while self._timings and self._timings[0][2].query():
             tokens, began, ended = self._timings.popleft()
-            report.steps.append((tokens, began.elapsed_time(ended) / 1e3))
+            report.steps.append(StepTime(tokens, began.elapsed_time(ended) / 1e3))
         return report
 
     def drain(self, timeout_s: float) -> None:
@@ -257,7 +263,9 @@ class Worker:
     def _open_transfer(self, job: Job, computed: Event | None) -> Transfer | None:
         """Returns the transfer if there is work to do on it."""
         # An identical rank fills the DRAM and the files that this one shares.
-        idle = isinstance(job, PollWorkers) or not (self._shelf.writes or isinstance(job, Load))
+        idle = isinstance(job, PollWorkers) or not (
+            self._shard_info.writes or isinstance(job, Load)
+        )
         missing = [] if idle else self._pages_by_layer(job)
         transfer = self._open[job.id] = Transfer(job, missing, computed)
         if isinstance(job, Erase):
@@ -307,14 +315,21 @@ class Worker:
             drive.check_health(now)
         for transfer in self._open.values():
             job, age = transfer.job, now - transfer.started_at
-            overdue = isinstance(job, Load) and job.timeout_s is not None and age > job.timeout_s
-            if overdue and not (transfer.failed or transfer.ended):
-                self.stats.fault("slow_load", "", f"a load was given up after {age:.0f} s")
+            # The catalog keeps trying to record an erasure, so its job need not stay open.
+            timeout_s = (
+                STALL_S if job.timeout_s is None and isinstance(job, Erase) else job.timeout_s
+            )
+            if (
+                timeout_s is not None
+                and age > timeout_s
+                and not (transfer.failed or transfer.ended)
+            ):
+                kind = type(job).__name__.lower()
+                cause = "slow_load" if isinstance(job, Load) else "slow_job"
+                self.stats.fault(cause, kind, f"gave up on a {kind} job after {age:.0f} s")
                 transfer.fail()
-            if isinstance(job, Erase) and age > STALL_S:
-                transfer.fail()  # its catalog goes on trying, and the engine need not step for that
 
-    def _hear_weights(self) -> None:
+    def _check_weights(self) -> None:
         if self._asleep:
             return
         check_model, self._must_check_model = self._must_check_model, False

@@ -13,7 +13,7 @@ import numpy as np
 
 from strata_vllm.device import Device, Stream, host
 from strata_vllm.device.pages import SECTOR, Checksums, Pages, page_table
-from strata_vllm.protocol import Write
+from strata_vllm.protocol import Direction, Write
 from strata_vllm.storage.extent import Header, layer_offsets
 from strata_vllm.storage.posix import PosixFile
 from strata_vllm.worker.drive import DiskCall, Drive
@@ -82,7 +82,7 @@ class Writes:
             try:
                 self._write(writer, call, writing)
             except Exception as error:
-                self._drive.fail_write(writing.transfer, error)
+                self._drive.on_write_error(writing.transfer, error)
             call.began = None
 
     def _write(self, writer: "ExtentWriter", call: DiskCall, writing: Writing) -> None:
@@ -96,7 +96,7 @@ class Writes:
         def disk_call(size: int) -> Iterator[None]:
             self._reads_idle.wait(_YIELD_S)
             call.began = time.monotonic()
-            with self._stats.moving("disk_write", size):
+            with self._stats.moving(Direction.DISK_WRITE, size):
                 yield
 
         catalog, size = self._drive.catalog, len(header.encode()) + writing.data_bytes
@@ -109,7 +109,7 @@ class Writes:
 
         with catalog.folder.create(str(header.file_id), size, job.used_at, is_erased) as target:
             writer.write(header, job.sources, target, writing.route, transfer, disk_call)
-        catalog.announce(header, job.used_at)
+        catalog.report_added(header, job.used_at)
         transfer.arrived(slice(0, 1), 1)
 
 

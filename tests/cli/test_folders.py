@@ -179,7 +179,8 @@ def test_verify_tells_a_failing_drive_from_a_refusal_and_an_eviction(
 def test_a_file_evicted_after_the_listing_is_not_damage(strata, folder, monkeypatch):
     evicted, _ = (store(folder, describe(n)) for n in range(2))
     real = verify._check_all
-    monkeypatch.setattr(verify, "_check_all", lambda *a: (folder.remove([evicted.name]), real(*a)))
+    victims = {evicted.name: float("inf")}
+    monkeypatch.setattr(verify, "_check_all", lambda *a: (folder.remove(victims), real(*a)))
     assert "1 file whole (16 KiB), 0 damaged, 1 removed" in strata("verify", folder.root)
 
 

@@ -114,8 +114,8 @@ def test_o_direct_takes_over_when_cufile_refuses(tmp_path):
         expected = fill(rig, SOURCES)
         rig.run(*(writes := rig.writes(SOURCES)))
         os.environ["STAND_IN_CUFILE"] = "refuses"
-        (refused,) = rig.run(load(reads=reads_of(writes, TARGETS))).done
-        assert (refused.failed, refused.bad) == (True, ())
+        refused = rig.run(load(reads=reads_of(writes, TARGETS)))
+        assert (refused.results[0].failed, refused.file_events) == (True, [])
         assert succeeded(rig.run(load(reads=reads_of(writes, TARGETS))))
         assert pages(rig, TARGETS) == expected
 

@@ -195,7 +195,8 @@ def test_foreign_missing_and_newer_files_each_have_their_cause(folder):
     path.write_bytes(np.random.default_rng(0).bytes(file_bytes(header)))
     assert cause(path, header) == "bad_header"
     path.unlink()
-    assert cause(path, header) == "missing_file"
+    with pytest.raises(FileNotFoundError):
+        load(path, header)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import fcntl
+import math
 import multiprocessing
 import os
 import stat
@@ -24,6 +25,10 @@ def room_for(extents):
 def fill(folder, count):
     """Oldest first."""
     return [store(folder, describe(prompt), used_at=1e9 + prompt) for prompt in range(count)]
+
+
+def remove(folder, *paths):
+    folder.remove({path.name: math.inf for path in paths})
 
 
 def present(paths):
@@ -121,17 +126,18 @@ def test_a_use_by_another_process_saves_a_file(folder):
     assert present(paths) == [True, False, True]
 
 
-def test_others_hear_of_each_file_that_comes_and_goes(folder):
-    news = []
-    watcher = Folder(folder.root, lambda *change: news.append(change))
+def test_others_see_each_file_that_comes_and_goes(folder):
+    changes = []
+    watcher = Folder(folder.root, lambda *change: changes.append(change))
     first, second = fill(folder, 2)
     watcher.refresh()
-    assert sorted(news) == sorted([(first.name, True), (second.name, True)])
-    assert folder.remove([first.name, str(describe(9).file_id)]) == [first.name]
+    assert sorted(changes) == sorted([(first.name, True), (second.name, True)])
+    remove(folder, first, folder.path(str(describe(9).file_id)))
     watcher.refresh()
     second.unlink()
-    watcher.refresh(everything=True)
-    assert news[2:] == [(first.name, False), (second.name, False)]
+    watcher.invalidate()
+    watcher.refresh()
+    assert changes[2:] == [(first.name, False), (second.name, False)]
     assert watcher.used == FOLDER_OVERHEAD_BYTES
 
 
@@ -151,7 +157,7 @@ def test_only_its_own_files_are_deleted(folder, tmp_path):
     restarted = Folder(folder.root)
     restarted.limit = 0
     restarted.tidy()
-    assert restarted.remove([link.name, pipe.name, subfolder.name]) == []
+    remove(restarted, link, pipe, subfolder)
     assert not own.exists()
     assert all(present([precious, link, pipe, subfolder, *files]))
 
@@ -161,7 +167,7 @@ def test_a_newer_format_is_counted_but_never_removed(folder):
     newer, old = fill(folder, 2)
     make_newer(newer)
     before = newer.read_bytes()
-    assert folder.remove([newer.name]) == []
+    remove(folder, newer)
     store(folder, describe(9))
     assert not old.exists()
     assert newer.read_bytes() == before
@@ -212,7 +218,7 @@ def test_files_can_be_removed_from_a_drive_too_full_to_rewrite_the_lock(folder, 
     """As on a copy-on-write file system."""
     (path,) = fill(folder, 1)
     monkeypatch.setattr(os, "pwrite", raising(errno.ENOSPC))
-    assert folder.remove([path.name]) == [path.name]
+    remove(folder, path)
     assert not path.exists()
 
 
@@ -233,7 +239,7 @@ def test_a_held_lock_fails_changes_but_not_readers(folder, monkeypatch):
         with pytest.raises(OSError, match="locked"):
             store(folder, describe(9))
         with pytest.raises(OSError, match="locked"):
-            folder.remove([path.name])
+            remove(folder, path)
         reader.refresh()
         assert reader.names() == [path.name]
     assert store(folder, describe(9)).exists()

@@ -31,7 +31,7 @@ def write_forever(root, seed, ready):
         header = describe(rng.getrandbits(60), 0, rng.randint(1, 6), [8192, 1376, 20480])
         store(folder, header, used_at=time.time())
         if count % 5 == 4:
-            folder.remove([rng.choice(folder.names())])
+            folder.remove({rng.choice(folder.names()): float("inf")})
         if not count:
             os.write(ready, b".")
 

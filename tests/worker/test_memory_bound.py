@@ -29,7 +29,7 @@ def growth_by_round(folder):
                 [save(slots, blocks[: len(slots)]), *writes],
                 [load(reads=reads_of(writes, blocks)), *map(Prefetch, reads_of(writes, slots))],
             ):
-                assert not any(done.failed for done in rig.run(*jobs).done)
+                assert not any(done.failed for done in rig.run(*jobs).results)
             growth.append(psutil.Process().memory_info().rss - before)
     return growth
 

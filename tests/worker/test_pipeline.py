@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from harness import rig as rig_module
-from harness.rig import Rig, load, reads_of, save
+from harness.rig import Rig, load, moved, reads_of, save
 from harness.strata import wait_until
 from strata_vllm.config import MIB, Settings
 from strata_vllm.device.cpu import CpuDevice, CpuStream
-from strata_vllm.protocol import Copy, FileRemoved
+from strata_vllm.protocol import Copy, Direction
 from strata_vllm.worker.extent_reader import ExtentReader
 from tests.worker.test_worker import KIB, fill, pages, succeeded
 
@@ -148,7 +148,7 @@ def test_reads_never_wait_for_a_kernel_and_ready_chunks_share_one(gpu, fetches, 
         gpu.sms.clear()
         rig.start(load(reads=reads_of(writes, targets), layerwise=True))
         wait_until(lambda: pages(rig, targets) == expected and not rig.worker._loader._in_flight)
-        assert not rig.worker.collect().invalid_blocks and not rig.worker.report().done
+        assert not rig.worker.collect().invalid_blocks and not rig.worker.report().results
         gpu.sms.set()
         assert succeeded(rig.finish())
     # One for each stream that found the gate closed, and one for the rest, or two if it raced.
@@ -168,7 +168,7 @@ def test_the_disk_s_time_includes_the_wait_for_the_gpu(gpu, tmp_path, monkeypatc
         wait_until(lambda: gpu.waiting)
         clock.now = 7
         gpu.sms.set()
-        assert rig.finish().counts["seconds", "disk_read"] == 7
+        assert moved(rig.finish(), Direction.DISK_READ).seconds == 7
 
 
 def test_a_step_s_load_ends_though_the_one_beside_it_fails(gpu, tmp_path, monkeypatch):
@@ -184,7 +184,7 @@ def test_a_step_s_load_ends_though_the_one_beside_it_fails(gpu, tmp_path, monkey
         rig.run(*(writes := rig.writes([0, 1, 2, 3])))
         monkeypatch.setattr(ExtentReader, "fetch", failing)
         loads = [load(reads=reads_of(writes, [*range(n, n + 4)]), layerwise=True) for n in (4, 8)]
-        assert [done.failed for done in rig.run(*loads).done] == [False, True]
+        assert [done.failed for done in rig.run(*loads).results] == [False, True]
 
 
 def test_an_error_of_the_gpu_fails_the_load_and_frees_its_buffers(gpu, tmp_path, monkeypatch):
@@ -197,7 +197,7 @@ def test_an_error_of_the_gpu_fails_the_load_and_frees_its_buffers(gpu, tmp_path,
             with monkeypatch.context() as patch:
                 patch.setattr(GatedStream, call, broken)
                 report = rig.run(load(reads=reads_of(writes, [4, 5, 6, 7])))
-            assert (report.done[0].failed, report.done[0].bad) == (True, ())
+            assert (succeeded(report), report.file_events) == (False, [])
             assert report.counts["errors", "device"]
         assert succeeded(rig.run(load(reads=reads_of(writes, [4, 5, 6, 7]))))
 
@@ -208,7 +208,7 @@ def test_a_restore_reads_little_more_than_it_needs(tmp_path, page, first, count)
     with Rig([[page] * 4], 200, 0, tmp_path) as rig:
         rig.run(*(writes := rig.writes(list(range(200)))))
         report = rig.run(load(reads=reads_of(writes, list(range(count)), first)))
-    assert 1 <= report.counts["bytes", "disk_read"] / (4 * page * count) <= 1.05
+    assert 1 <= moved(report, Direction.DISK_READ).size / (4 * page * count) <= 1.05
 
 
 def test_a_lack_of_descriptors_blames_neither_the_file_nor_the_drive(tmp_path, monkeypatch):
@@ -218,15 +218,14 @@ def test_a_lack_of_descriptors_blames_neither_the_file_nor_the_drive(tmp_path, m
             refusal = mock.Mock(side_effect=OSError(errno.EMFILE, "Too many open files"))
             patch.setattr("strata_vllm.worker.extent_reader.open_extent", refusal)
             for _ in range(4):
-                (done,) = rig.run(load(reads=reads_of(writes, [4, 5, 6, 7]))).done
-                assert (done.failed, done.bad) == (True, ())
+                report = rig.run(load(reads=reads_of(writes, [4, 5, 6, 7])))
+                assert (succeeded(report), report.file_events) == (False, [])
         assert succeeded(rig.run(load(reads=reads_of(writes, [4, 5, 6, 7]))))
 
 
 def test_a_handshake_lists_no_file_that_came_and_went_during_a_sleep(tmp_path):
     with on_disk(tmp_path, 2, 8) as rig, on_disk(tmp_path, 2, 8) as replica:
-        news = rig.worker.disk.drives[0].catalog.news
         replica.run(*replica.writes([0, 1, 2, 3]))
-        wait_until(lambda: news)
+        wait_until(lambda: rig.worker.disk.drives[0].catalog._events)
         next(tmp_path.glob("*/*.strata")).unlink()
-        assert [type(item) for item in rig.worker.handshake().files] == [FileRemoved]
+        assert rig.worker.handshake().file_events == []

@@ -51,7 +51,7 @@ def pages(rig, blocks):
 
 
 def succeeded(report):
-    return not any(done.failed for done in report.done)
+    return not any(done.failed for done in report.results)
 
 
 @pytest.fixture
@@ -170,8 +170,8 @@ def test_a_failed_third_chunk_fails_the_load_and_is_logged_once(
     monkeypatch.setattr(ExtentReader, "fetch", failing)
     for _ in range(2):
         report = stored.run(load(reads=stored.reads, layerwise=layerwise))
-        assert report.done[0].failed
-        assert report.done[0].bad == (stored.reads[0].name,)
+        assert report.results[0].failed
+        assert not report.file_events
         assert report.counts["errors", "read_error"] == 1
     (message,) = logged()
     assert "Input/output error" in message
@@ -231,7 +231,7 @@ def test_a_read_only_folder_is_still_served(stored, monkeypatch):
 
     monkeypatch.setattr(os, "open", read_only)
     with Rig(stored.groups, 32, 0, stored.disk_path) as rig:
-        assert [found.name for found in rig.handshake.files] == [stored.reads[0].name]
+        assert [found.name for found in rig.handshake.file_events] == [stored.reads[0].name]
         refused = rig.run(*rig.writes([0, 1]))
         assert refused.counts["errors", "write_error"] == 1
         assert succeeded(rig.run(load(reads=stored.reads)))
