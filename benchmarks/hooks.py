@@ -17,10 +17,11 @@ import psutil
 
 from benchmarks import report
 from harness.rig import Rig
+from strata_vllm.cache.engine import CacheGroup, EngineConfig
 from strata_vllm.config import GIB, MIB, Settings
 from strata_vllm.protocol import FileAdded, GroupSizes, Handshake, JobResult, Report, Write
 from strata_vllm.scheduler.planner import Planner
-from strata_vllm.scheduler.shape import Engine, Group, Sequence
+from strata_vllm.scheduler.request import Offer, Request
 from strata_vllm.storage.extent import Header, layer_offsets
 from strata_vllm.storage.folder import Folder
 
@@ -34,48 +35,53 @@ class EmptyGpu:
     def blocks(self, request_id: str, group: int, first: int, stop: int) -> list[int]:
         return list(range(first + 1, stop + 1))
 
-    def holds(self, group: int, block_hash: bytes) -> bool:
+    def is_cached(self, group: int, block_hash: bytes) -> bool:
         return False
+
+    def num_free_blocks(self) -> int:
+        return 8192
 
     def pin(self, blocks: list[int]) -> None:
         pass
 
     unpin = pin
 
-    def forget_all(self) -> None:
+    def evict_all(self) -> None:
         pass
 
 
 def planner_with(slots: int, disk_bytes: int, files: list[Any] | None = None) -> Planner:
-    engine = Engine([Group(0, BLOCK_TOKENS)], BLOCK_TOKENS, gpu_blocks=8192, step_tokens=8192)
-    hello = Handshake(0, 0, slots, BLOCK_BYTES, disk_bytes, {0: COST}, files or [])
-    return Planner(Settings(), engine, EmptyGpu(), [hello], clock=lambda: 0.0)
+    engine = EngineConfig(
+        [CacheGroup(0, BLOCK_TOKENS)], BLOCK_TOKENS, gpu_blocks=8192, step_tokens=8192
+    )
+    handshake = Handshake(0, 0, slots, BLOCK_BYTES, disk_bytes, {0: COST}, files or [])
+    return Planner(Settings(), engine, EmptyGpu(), [handshake], clock=lambda: 0.0)
 
 
-def request(document: int, blocks: int = LONG_BLOCKS) -> Sequence:
+def new_request(document: int, blocks: int = LONG_BLOCKS) -> Request:
     """With hash objects of its own, as a request fresh from vLLM has."""
     keys = random.Random(document).randbytes(32 * blocks)
     hashes = [keys[at : at + 32] for at in range(0, len(keys), 32)]
-    return Sequence(str(document), hashes, blocks * BLOCK_TOKENS + 1)
+    return Request(hashes, blocks * BLOCK_TOKENS + 1, id=str(document))
 
 
 def drain(planner: Planner) -> None:
-    while planner.busy:
+    while planner.has_work:
         answers = Report()
-        for job in planner.plan().jobs:
-            answers.done.append(JobResult(job.id))
+        for job in planner.build_plan().jobs:
+            answers.results.append(JobResult(job.id))
             if isinstance(job, Write):
-                answers.files.append(
-                    FileAdded(job.name, 0, 0, job.start, 32, b"".join(job.keys), 0)
+                answers.file_events.append(
+                    FileAdded(job.name, 0, 0, 0, job.start, 32, b"".join(job.keys), 0)
                 )
-        planner.hear(answers)
+        planner.update_from_output(answers)
 
 
-def store(planner: Planner, sequence: Sequence) -> None:
-    planner.arrive(sequence)
-    planner.lookup(sequence, 0, sequence.prompt_tokens)
-    planner.admit(sequence, sequence.prompt_tokens, 0)
-    planner.finish(sequence, sequence.prompt_tokens)
+def store(planner: Planner, request: Request) -> None:
+    planner.on_new_request(request)
+    offer = planner.lookup(request, 0, request.prompt_tokens)
+    planner.update_state_after_alloc(request, offer, request.prompt_tokens, 0)
+    planner.request_finished(request, request.prompt_tokens)
     drain(planner)
 
 
@@ -85,17 +91,21 @@ def milliseconds(call: Callable[..., object], *args: object) -> float:
     return (time.thread_time() - began) * 1e3
 
 
+def admit(planner: Planner, request: Request, offer: Offer) -> None:
+    planner.update_state_after_alloc(request, offer, request.prompt_tokens, offer.tokens)
+
+
 def time_request(planner: Planner, documents: range) -> dict[str, float]:
     times: dict[str, list[float]] = {"arrive_ms": [], "lookup_ms": [], "admit_ms": []}
     for document in documents:
-        sequence = request(document)
-        tokens = sequence.prompt_tokens
-        times["arrive_ms"].append(milliseconds(planner.arrive, sequence))
-        times["lookup_ms"].append(milliseconds(planner.lookup, sequence, 0, tokens))
-        offer = planner.lookup(sequence, 0, tokens)
-        times["admit_ms"].append(milliseconds(planner.admit, sequence, tokens, offer.tokens))
+        request = new_request(document)
+        tokens = request.prompt_tokens
+        times["arrive_ms"].append(milliseconds(planner.on_new_request, request))
+        times["lookup_ms"].append(milliseconds(planner.lookup, request, 0, tokens))
+        offer = planner.lookup(request, 0, tokens)
+        times["admit_ms"].append(milliseconds(admit, planner, request, offer))
         drain(planner)
-        planner.finish(sequence, 0)
+        planner.request_finished(request, 0)
     medians = {name: statistics.median(values) for name, values in times.items()}
     return medians | {"hit_tokens": offer.tokens}
 
@@ -105,7 +115,7 @@ def lookups(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     for case, slots in (("DRAM hit", 64 * LONG_BLOCKS), ("disk hit", 0)):
         planner = planner_with(slots, 4096 * GIB)
         for document in range(31):
-            store(planner, request(document))
+            store(planner, new_request(document))
         yield {"case": case} | time_request(planner, range(31))
     yield {"case": "miss"} | time_request(planner, range(100, 131))
 
@@ -119,14 +129,14 @@ def queues(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         ):
             planner = planner_with(8192, 8192 * GIB)
             for document in set(documents):
-                store(planner, request(document, 512))
+                store(planner, new_request(document, 512))
             files = [
-                FileAdded(e.name, 0, 0, e.start, 32, b"".join(e.keys), 0)
-                for e in planner.index.by_name.values()
+                FileAdded(e.name, 0, 0, 0, e.start, 32, b"".join(e.keys), 0)
+                for e in planner.cache.extents.values()
             ]
             planner = planner_with(8192, 8192 * GIB, files)
-            queue = [request(document, 512) for document in documents]
-            arrive_ms = statistics.median(milliseconds(planner.arrive, s) for s in queue)
+            queue = [new_request(document, 512) for document in documents]
+            arrive_ms = statistics.median(milliseconds(planner.on_new_request, s) for s in queue)
             steps = [milliseconds(step, planner, queue) for _ in range(9)]
             yield {
                 "case": case,
@@ -136,12 +146,14 @@ def queues(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
             }
 
 
-def step(planner: Planner, queue: list[Sequence]) -> None:
-    for sequence in list(queue):
-        if offer := planner.lookup(sequence, 0, sequence.prompt_tokens):
-            planner.admit(sequence, sequence.prompt_tokens, offer.tokens)
-            queue.remove(sequence)
-    planner.plan()
+def step(planner: Planner, queue: list[Request]) -> None:
+    for request in list(queue):
+        if isinstance(answer := planner.lookup(request, 0, request.prompt_tokens), Offer):
+            admit(planner, request, answer)
+            queue.remove(request)
+        else:
+            planner.on_not_admitted(request, answer)
+    planner.build_plan()
 
 
 def index(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -150,7 +162,7 @@ def index(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         written = 0
         for blocks in options.blocks:
             for document in range(written, written := blocks // LONG_BLOCKS):
-                write_headers(Folder(Path(scratch)), request(document))
+                write_headers(Folder(Path(scratch)), new_request(document))
             os.sync()
             for path in Path(scratch).glob("*/*"):
                 with path.open("rb") as file:
@@ -159,10 +171,10 @@ def index(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
                 yield fresh.submit(open_folder, Path(scratch)).result()
 
 
-def write_headers(folder: Folder, sequence: Sequence) -> None:
+def write_headers(folder: Folder, request: Request) -> None:
     pages, sums = [128] * LAYERS, bytes(8 * LAYERS * EXTENT_BLOCKS)
     for start in range(0, LONG_BLOCKS, EXTENT_BLOCKS):
-        keys = b"".join(sequence.hashes[start : start + EXTENT_BLOCKS])
+        keys = b"".join(request.hashes[start : start + EXTENT_BLOCKS])
         header = Header("0" * 32, "", 0, 0, BLOCK_TOKENS, start, EXTENT_BLOCKS, pages, keys, sums)
         path = folder.path(str(header.file_id))
         path.parent.mkdir(exist_ok=True)
@@ -177,9 +189,9 @@ def open_folder(path: Path) -> dict[str, Any]:
     began = time.perf_counter()
     with Rig([[128] * LAYERS], 1, 0, path) as rig:
         before = psutil.Process().memory_info().rss
-        planner = planner_with(0, 1 << 60, rig.handshake.files)
+        planner = planner_with(0, 1 << 60, rig.handshake.file_events)
         seconds = time.perf_counter() - began
-        blocks = sum(len(extent.keys) for extent in planner.index.by_name.values())
+        blocks = sum(len(extent.keys) for extent in planner.cache.extents.values())
         per_block = (psutil.Process().memory_info().rss - before) / blocks
         gc.freeze()  # as vLLM does once it has started
         row = {"blocks": blocks, "open_s": seconds, "index_bytes_per_block": round(per_block)}

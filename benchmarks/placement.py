@@ -17,20 +17,20 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from strata_vllm.cache.policies.flat import FlatPolicy
+from strata_vllm.cache.policies.hazard import LruComparison
+from strata_vllm.cache.policies.learned import LearnedOrder
+from strata_vllm.cache.policies.lru import LruPolicy
+from strata_vllm.cache.policies.tiered import TieredPolicy
 from strata_vllm.config import GIB, Settings
 from strata_vllm.scheduler import loads, prefetch
-from strata_vllm.scheduler.flat import Flat
-from strata_vllm.scheduler.hazard import Duel
-from strata_vllm.scheduler.learned import Learned
-from strata_vllm.scheduler.tiered import Tiered
-from strata_vllm.scheduler.tiers import Tiers
 from strata_vllm.simulator.machine import Machine
 from strata_vllm.simulator.replay import Replay
 from strata_vllm.simulator.trace import Record, Trace, make_trace, read_lines, read_trace
 
 TOKEN_BYTES = 128 << 10
 BLOCK_TOKENS = 512
-PLACEMENTS = {"LRU": Tiers, "flat": Flat, "tiered": Tiered}
+PLACEMENTS = {"LRU": LruPolicy, "flat": FlatPolicy, "tiered": TieredPolicy}
 # Trace, GiB of DRAM, GiB of disk. "4x" starts conversations four times as often, and "/4" divides
 # every timestamp by four.
 Row = tuple[str, int, int]
@@ -69,13 +69,16 @@ def without_order() -> contextlib.ExitStack:
 
 # Each is a setting, or a patch, and the rows on which it has work to do.
 ABLATIONS: dict[str, tuple[Settings | Callable[[], Any], list[Row]]] = {
-    "classes": (lambda: patch.object(Learned, "_classify", never), [TABLE[0], SCARCE]),
-    "duel": (lambda: patch.object(Duel, "lead", AHEAD, create=True), [("unique, talks", 40, 0)]),
-    "gate": (lambda: patch("strata_vllm.scheduler.tiered._GATE", 0), [SCARCE]),
-    "single copies": (lambda: patch("strata_vllm.scheduler.tiered._CHEAP", 0), [SCARCE]),
-    "demotion": (lambda: patch.object(Tiered, "_demote", never), [SCARCE]),
-    "write-behind": (lambda: patch.object(Tiered, "_writes_behind", never), [AGENT]),
-    "promotion": (lambda: patch.object(Tiered, "promote", never), [AGENT]),
+    "classes": (lambda: patch.object(LearnedOrder, "_classify", never), [TABLE[0], SCARCE]),
+    "LRU first": (
+        lambda: patch.object(LruComparison, "lead", AHEAD, create=True),
+        [("unique, talks", 40, 0)],
+    ),
+    "gate": (lambda: patch("strata_vllm.cache.policies.tiered._GATE", 0), [SCARCE]),
+    "single copies": (lambda: patch("strata_vllm.cache.policies.tiered._SECOND_COPY", 0), [SCARCE]),
+    "demotion": (lambda: patch.object(TieredPolicy, "demotions", lambda policy: ()), [SCARCE]),
+    "write-behind": (lambda: patch.object(TieredPolicy, "writes_through", never), [AGENT]),
+    "promotion": (lambda: patch.object(TieredPolicy, "promotes", never), [AGENT]),
     "prefetch": (lambda: patch.object(prefetch.Prefetcher, "add", never), [ROOMY, AGENT, QUEUED]),
     "response ratio": (without_order, [ROOMY, AGENT, QUEUED]),
     "cohorts": (Settings(coalesce=False), [BURSTS]),
@@ -195,7 +198,7 @@ def main() -> None:
         requests = [r._replace(arrival_s=r.arrival_s / divisor) for r in trace.requests]
         return replace(trace, requests=requests)
 
-    def run(row: Row, label: str, placement: type[Tiers], settings: Settings) -> None:
+    def run(row: Row, label: str, placement: type[LruPolicy], settings: Settings) -> None:
         name, dram, disk = row
         trace = load(name)
         gc.freeze()
@@ -203,7 +206,7 @@ def main() -> None:
         machine = Machine(TOKEN_BYTES, dram * GIB, disk * GIB, GPU_GIB.get(row, 0) * GIB)
         replay = Replay(trace, machine, placement, settings)
         result = replay.run()
-        extents = replay.planner.index.by_name.values()
+        extents = replay.planner.cache.extents.values()
         at_risk = sum(extent.disk_bytes for extent in extents if not extent.on_disk)
         print(
             f"| {name} | {dram}/{disk} | {label} | {result.hit_rate:.2%} | {trace.ceiling:.2%} "
@@ -227,12 +230,12 @@ def main() -> None:
                 run(row, label, placement, Settings())
     if arguments.only in (None, "ablations"):
         for row in dict.fromkeys(row for _, some in ABLATIONS.values() for row in some):
-            run(row, "tiered", Tiered, Settings())
+            run(row, "tiered", TieredPolicy, Settings())
             for name, (change, some) in ABLATIONS.items():
                 if row in some:
                     is_setting = isinstance(change, Settings)
                     with contextlib.nullcontext() if is_setting else change():
-                        run(row, f"no {name}", Tiered, change if is_setting else Settings())
+                        run(row, f"no {name}", TieredPolicy, change if is_setting else Settings())
 
 
 if __name__ == "__main__":

@@ -55,11 +55,11 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._scheduler = SchedulerAdapter(*self._configs, kv_cache_manager)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
-        self._scheduler.greet(metadata.values())
+        self._scheduler.on_handshake(metadata.values())
         self._collector = self._collector or metrics.Collector(self._scheduler.planner)
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.arrive(request)
+        self._scheduler.on_new_request(request)
 
     def may_load_async(self, request: Any) -> bool:
         return self._scheduler.may_load_async(request)
@@ -70,27 +70,28 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self._scheduler.lookup(request, num_computed_tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.admit(request, num_external_tokens)
+        self._scheduler.update_state_after_alloc(request, num_external_tokens)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
         return self._scheduler.hit_sources()
 
     def build_connector_meta(self, scheduler_output: Any) -> Plan:
-        return self._scheduler.plan(scheduler_output)
+        return self._scheduler.build_plan(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if connector_output.invalid_block_ids:  # ours or, under MultiConnector, another's
             self._scheduler.planner.reject_unverified()
-        self._scheduler.hear(connector_output.kv_connector_worker_meta)
+        if report := connector_output.kv_connector_worker_meta:
+            self._scheduler.planner.update_from_output(report)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._scheduler.finish(request)
+        self._scheduler.request_finished(request)
         return False, None
 
     request_finished_all_groups = request_finished
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.planner.saves.briefly_pinned_blocks > 0
+        return self._scheduler.planner.save_queue.blocks_bound_for_dram > 0
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_work()
@@ -99,7 +100,7 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self._scheduler.events.take() if self._scheduler.events else []
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset()
+        self._scheduler.reset_cache()
         return True
 
     # The workers' hooks

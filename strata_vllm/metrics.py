@@ -9,7 +9,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from strata_vllm.protocol import Direction
 from strata_vllm.scheduler.planner import Planner
+from strata_vllm.scheduler.request import LOADING
 
 
 class Metric(NamedTuple):
@@ -21,12 +23,12 @@ class Metric(NamedTuple):
 
 
 _TIERS = ("dram", "disk")
-_ROUTES = ("dram_read", "dram_write", "disk_read", "disk_write")
+_ROUTES = tuple(direction.value for direction in Direction)
 _DROPS = """no_room gpu_pins disk_behind write_gate stranded failed_load failed_step new_weights
     reset sleep"""
 _ERRORS = """bad_checksum bad_header wrong_file wrong_size missing_file newer_format read_error
     write_error folder hung_disk failing_disk slow_load direct_io_refused gds_refused device
-    no_layer_hook"""
+    no_layer_hook unreadable_file"""
 
 METRICS = {
     "lookup_tokens": Metric(Counter, "Prompt tokens that the GPU's prefix cache lacked."),
@@ -99,16 +101,15 @@ class Collector:
         self._levels: tuple[int, ...] = ()
 
     def take(self) -> Stats | None:
-        planner, tiers = self._planner, self._planner.tiers
-        queues = len(planner.loads.parked), len(planner.prefetcher.queue), len(planner.jobs)
-        levels = (len(tiers.free_slots), tiers.disk_used, *queues)
+        planner, usage = self._planner, self._planner.cache.usage
+        queues = len(planner.requests[LOADING]), len(planner.prefetcher.queue), len(planner.jobs)
+        levels = (*usage.used, *queues)
         if levels == self._levels and not planner.counts:
             return None
-        self._levels, room = levels, tiers.room
-        dram_used = (room.slots - len(tiers.free_slots)) * planner.slot_bytes
+        self._levels = levels
         data: dict[str, dict[str, float]] = {
-            "used_bytes": {"dram": dram_used, "disk": tiers.disk_used},
-            "capacity_bytes": {"dram": room.slots * planner.slot_bytes, "disk": room.disk_bytes},
+            "used_bytes": dict(zip(_TIERS, usage.used, strict=True)),
+            "capacity_bytes": dict(zip(_TIERS, usage.capacity, strict=True)),
             "queue_depth": dict(zip(METRICS["queue_depth"].values, queues, strict=True)),
         }
         for (name, label), value in planner.counts.items():

@@ -51,8 +51,8 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Replay a request trace through the scheduler, to see what a cache of some size would do."""
-    from strata_vllm.scheduler.planner import PLACEMENTS
-    from strata_vllm.scheduler.tiers import Tiers
+    from strata_vllm.cache.policies.lru import LruPolicy
+    from strata_vllm.scheduler.planner import POLICIES
     from strata_vllm.simulator.machine import Machine
     from strata_vllm.simulator.sweep import sweep
     from strata_vllm.simulator.trace import TraceError, read_trace
@@ -60,7 +60,7 @@ def simulate(
     try:
         placement = parse_settings({"placement": placement}).placement
     except ValueError:
-        raise Failure(f"--placement {placement!r} is not one of {', '.join(PLACEMENTS)}") from None
+        raise Failure(f"--placement {placement!r} is not one of {', '.join(POLICIES)}") from None
     if not dram_size:
         raise Failure("give the size of the DRAM cache, such as --dram-size 64GiB (0 for none)")
     if prefill_rate is not None and not 1 <= prefill_rate <= 1e12:
@@ -84,7 +84,7 @@ def simulate(
     except TraceError as error:
         raise Failure(f"{trace}: {error}") from None
 
-    cases = [(machine, kind) for machine in machines for kind in (PLACEMENTS[placement], Tiers)]
+    cases = [(machine, kind) for machine in machines for kind in (POLICIES[placement], LruPolicy)]
     with progress("Replaying", len(cases) * len(requests.requests)) as advance:
         results = sweep(requests, cases, advance)
     runs = [

@@ -1,1 +1,1 @@
-"""The half that decides. It takes plain values and a clock: no torch, no vLLM, no I/O."""
+"""Follows requests, and decides what is loaded and saved. It imports neither vLLM nor torch."""

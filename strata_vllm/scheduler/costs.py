@@ -1,16 +1,19 @@
 """What loading and recomputing cost, from rates measured while serving."""
 
-from collections.abc import Callable
-
-from strata_vllm.protocol import Report
-from strata_vllm.scheduler.index import Span
+from strata_vllm.cache.extent import Span, disk_bytes
+from strata_vllm.protocol import Direction, StepTime, TransferTime
 
 # Until a copy has been timed: a PCIe 4 link.
 _ASSUMED_LINK_BYTES_PER_S = 25e9
+# Until a prefill has been timed, it counts as slow, so that only a very slow load is given up.
+_ASSUMED_TOKENS_PER_S = 5000
+_ASSUMED_LEAST_PREFILL_S = 2.0
 # Smaller steps show the fixed cost of a step, larger ones the cost of a token.
 _LARGE_STEP_TOKENS = 256
-# A verdict against the disk stops the reads that could overturn it, so it has to expire.
-_DISK_VERDICT_S = 30.0
+# A disk that is judged too slow gets no more reads to measure, so the judgement has to expire.
+_SLOW_DISK_S = 30.0
+# A read is given up once it has taken this much longer than twice the recompute.
+_GRACE_S = 10.0
 
 
 class Rate:
@@ -25,39 +28,46 @@ class Rate:
         self._amount = self._amount * keep + amount
         self._seconds = self._seconds * keep + seconds
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._amount = self._seconds = 0.0
 
     def seconds_for(self, amount: float) -> float | None:
         """None while too little has been seen to tell a rate from a latency."""
-        if not self._amount or (self._amount < self._least and self._seconds < 0.5):
+        if self._amount < self._least and self._seconds < 0.5:
             return None
-        return amount * self._seconds / self._amount
+        return amount * self._seconds / max(self._amount, 1e-9)
 
 
-class Costs:
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
+class CostModel:
+    def __init__(self) -> None:
         self._link = Rate(memory=1 << 30, least=16 << 20)
         self._disk = Rate(memory=1 << 30, least=16 << 20)
         self._prefill = Rate(memory=1 << 16, least=_LARGE_STEP_TOKENS)
         self._small_steps = Rate(memory=4, least=1)
-        self._disk_seen_at = 0.0
+        self._disk_read_at = 0.0
 
-    def observe(self, report: Report) -> None:
-        for route, rate in (("dram_read", self._link), ("disk_read", self._disk)):
-            if seconds := report.counts.get(("seconds", route)):
-                rate.add(report.counts.get(("bytes", route), 0), seconds)
-        if ("seconds", "disk_read") in report.counts:
-            self._disk_seen_at = self._clock()
-        for tokens, seconds in report.steps:
-            if tokens >= _LARGE_STEP_TOKENS:
-                self._prefill.add(tokens, seconds)
-            else:
-                self._small_steps.add(1, seconds)
+    def add_transfer(self, transfer: TransferTime, now: float) -> None:
+        if transfer.direction is Direction.DRAM_READ:
+            self._link.add(transfer.size, transfer.seconds)
+        elif transfer.direction is Direction.DISK_READ:
+            if now - self._disk_read_at > _SLOW_DISK_S:
+                self._disk.reset()
+            self._disk.add(transfer.size, transfer.seconds)
+            self._disk_read_at = now
 
-    def recompute_seconds(self, tokens: int) -> float | None:
-        return self._prefill.seconds_for(tokens)
+    def add_step(self, step: StepTime) -> None:
+        if step.tokens >= _LARGE_STEP_TOKENS:
+            self._prefill.add(step.tokens, step.seconds)
+        else:
+            self._small_steps.add(1, step.seconds)
+
+    def recompute_seconds(self, tokens: int) -> float:
+        measured = self._prefill.seconds_for(tokens)
+        assumed = max(_ASSUMED_LEAST_PREFILL_S, tokens / _ASSUMED_TOKENS_PER_S)
+        return assumed if measured is None else measured
+
+    def read_timeout_s(self, tokens: int) -> float:
+        return _GRACE_S + 2 * self.recompute_seconds(tokens)
 
     def step_seconds(self, tokens: int) -> float:
         return max(self._prefill.seconds_for(tokens) or 0, self._small_steps.seconds_for(1) or 0)
@@ -71,17 +81,8 @@ class Costs:
         disk = self._disk.seconds_for(from_disk)
         return None if disk is None else max(link, disk)
 
-    def disk_is_slower(self, spans: list[Span], tokens: int) -> bool:
+    def disk_is_slower(self, spans: list[Span], tokens: int, now: float) -> bool:
         """Whether reading the spans takes longer than computing `tokens`."""
-        reading = self._disk.seconds_for(disk_bytes(spans))
-        computing = self.recompute_seconds(tokens)
-        if reading is None or computing is None or reading <= computing:
+        if now - self._disk_read_at > _SLOW_DISK_S:
             return False
-        if self._clock() - self._disk_seen_at > _DISK_VERDICT_S:
-            self._disk.forget()
-            return False
-        return True
-
-
-def disk_bytes(spans: list[Span]) -> int:
-    return sum(span.disk_blocks * span.extent.group.block_bytes for span in spans)
+        return (self._disk.seconds_for(disk_bytes(spans)) or 0) > self.recompute_seconds(tokens)

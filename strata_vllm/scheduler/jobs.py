@@ -1,45 +1,57 @@
-"""Jobs between the plan that carries them and the last rank's answer."""
+"""Jobs between the plan that carries them and the last rank's result."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from strata_vllm.protocol import Job, JobResult, Plan
 
-# Called once, with whether every rank succeeded.
-OnEnd = Callable[[bool], None]
+
+class EndedJob(NamedTuple):
+    job: Job
+    # What its sender needs in order to finish it.
+    record: object
+    # Whether every rank succeeded.
+    ok: bool
 
 
 @dataclass(slots=True)
-class _Open:
-    on_end: OnEnd
+class _OpenJob:
+    job: Job
+    record: object
     ranks_left: int
     ok: bool = True
 
 
-@dataclass
-class Jobs:
-    ranks: int = 1
-    plan: Plan = field(default_factory=Plan)
-    last_id: int = 0
-    _open: dict[int, _Open] = field(default_factory=dict)
+class JobTracker:
+    def __init__(self, ranks: int) -> None:
+        self._ranks, self._plan = ranks, Plan()
+        self._open: dict[int, _OpenJob] = {}
+        self.last_id = 0
 
     def __len__(self) -> int:
         return len(self._open)
 
-    def send(self, job: Job, on_end: OnEnd) -> int:
+    def send(self, job: Job, record: object = None) -> int:
         job.id = self.last_id = self.last_id + 1
-        self._open[job.id] = _Open(on_end, self.ranks)
-        self.plan.jobs.append(job)
+        self._open[job.id] = _OpenJob(job, record, self._ranks)
+        self._plan.jobs.append(job)
         return job.id
 
+    def cancel(self, job_id: int) -> None:
+        """The job still ends with a result, once no worker touches its memory."""
+        if job_id in self._open:
+            self._plan.cancels.append(job_id)
+
     def take_plan(self) -> Plan:
-        plan, self.plan = self.plan, Plan()
+        plan, self._plan = self._plan, Plan()
         return plan
 
-    def answer(self, done: JobResult) -> None:
-        job = self._open[done.job]
-        job.ok &= not done.failed
-        job.ranks_left -= 1
-        if not job.ranks_left:
-            del self._open[done.job]
-            job.on_end(job.ok)
+    def on_result(self, result: JobResult) -> EndedJob | None:
+        """Returns the job if this was its last rank."""
+        entry = self._open[result.job]
+        entry.ok &= not result.failed
+        entry.ranks_left -= 1
+        if entry.ranks_left:
+            return None
+        del self._open[result.job]
+        return EndedJob(entry.job, entry.record, entry.ok)

@@ -1,181 +1,151 @@
-"""Restores: whether, how and when one starts, and who waits for it."""
+"""Loads in flight, the GPU blocks that they hold, and whether there is room or time for another."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
 
-from strata_vllm.config import Settings
+from strata_vllm.cache.engine import EngineConfig
+from strata_vllm.cache.extent import Extent, Span, total_blocks
+from strata_vllm.cache.manager import CacheManager
 from strata_vllm.protocol import Copy, Load, Read
-from strata_vllm.scheduler.costs import Costs, disk_bytes
-from strata_vllm.scheduler.index import Extent, Match, Span
+from strata_vllm.scheduler.costs import CostModel
+from strata_vllm.scheduler.gpu_pool import GpuPool
+from strata_vllm.scheduler.jobs import JobTracker
 from strata_vllm.scheduler.prefetch import response_ratio
-from strata_vllm.scheduler.shape import Engine, GpuPool, Sequence, Wait
-from strata_vllm.scheduler.tiers import Tiers
+from strata_vllm.scheduler.request import Offer, Request, WaitForRoom
 
 # How much longer than its own compute a step may take for layer-wise loads: about what the
 # background path costs in extra steps, or, with no other request to delay, a little more.
 _SHARED_STALL_S = 0.002
 _LONE_STALL_S = 0.05
-# A load is given up once it has taken this much longer than twice the recompute.
-_GRACE_S = 10.0
-# Of the GPU's blocks, for each of the two queues. Parked requests cannot be preempted.
-_PARKED_SHARE = 0.4
-
-
-class Offer(NamedTuple):
-    tokens: int
-    layerwise: bool
+# The share of the GPU's blocks that background loads from disk may hold, and that those from DRAM
+# may hold besides. vLLM cannot preempt a loading request.
+_BACKGROUND_SHARE = 0.4
 
 
 @dataclass(slots=True, eq=False)
-class _Parked:
-    """A background load, from its start until its request runs. It holds GPU blocks so long."""
-
-    job: int
-    spans: list[Span]
-    blocks: int
-    from_disk: bool
-    tokens: int
+class PendingLoad:
+    request: Request
+    offer: Offer
+    job: Load
     started_at: float
-    running: bool = True
+    # Until its job has ended or been cancelled.
+    in_flight: bool = True
 
 
 class Loads:
     def __init__(
-        self, settings: Settings, engine: Engine, gpu: GpuPool, tiers: Tiers, costs: Costs
-    ) -> None:
-        self._settings, self._engine, self._gpu = settings, engine, gpu
-        self._tiers, self._costs = tiers, costs
-        self.parked: dict[Sequence, _Parked] = {}
-        self._claims: dict[Extent, dict[Sequence, Span]] = {}
-        # Parked blocks by whether they wait for the disk: the two queues never share a limit.
-        self._parked_blocks = {False: 0, True: 0}
-        # Layer-wise jobs that not every rank has answered, oldest first.
-        self.unverified: dict[int, None] = {}
-        self._step_load_s = 0.0
-        self._step_tokens = 0
-        # Disk loads that found no room in this step, with their blocks and bytes, and the best
-        # of the last step's, for which room is kept.
-        self._refused: dict[Sequence, tuple[int, int]] = {}
-        self._next: tuple[Sequence, int] | None = None
-
-    def follow(self, span: Span) -> Wait | None:
-        """Finds a request that is already bringing some of these blocks to the GPU."""
-        for leader, other in self._claims.get(span.extent, {}).items():
-            if other.first < span.stop and span.first < other.stop:
-                return partial(self.parked.__contains__, leader)
-        return None
-
-    def offer(self, sequence: Sequence, match: Match, tokens: int, alone: bool) -> Offer | None:
-        """How the match would be loaded, or None if it has to wait for room."""
-        local, spans = sequence.local_tokens, match.spans
-        if self._goes_layerwise(spans, tokens - match.tokens, alone):
-            return Offer(match.tokens - local, layerwise=True)
-        blocks, size = sum(span.stop - span.first for span in spans), disk_bytes(spans)
-        if self._has_room(sequence, blocks, size):
-            return Offer(match.tokens - local, layerwise=False)
-        if size:
-            # Prefetch moves it to the other queue, and another request may bring its blocks.
-            last = next(span for span in reversed(spans) if span.disk_blocks)
-            sequence.still_waits = lambda: (
-                sequence.local_tokens == local
-                and last.stop > last.extent.dram_stop
-                and not self._has_room(sequence, blocks, size)
-            )
-        return None
-
-    def start(
         self,
-        sequence: Sequence,
-        spans: list[Span],
-        offer: Offer,
-        now: float,
-        on_failure: Callable[[Sequence], None],
+        engine: EngineConfig,
+        gpu: GpuPool,
+        cache: CacheManager,
+        jobs: JobTracker,
+        costs: CostModel,
     ) -> None:
-        copies, reads = self._sources(sequence, spans)
-        recompute = self._costs.recompute_seconds(offer.tokens)
-        timeout = None if recompute is None else _GRACE_S + 2 * recompute
-        job = Load(sequence.id, offer.layerwise, copies, reads, timeout)
-        job.revisions = sequence.revisions
-        for span in spans:
-            span.extent.pins += 1
+        self._engine, self._gpu, self._cache = engine, gpu, cache
+        self._jobs, self._costs = jobs, costs
+        # The loads of the requests that are LOADING, and their spans by extent.
+        self._background: dict[Request, PendingLoad] = {}
+        self._spans: dict[Extent, dict[Request, Span]] = {}
+        # The GPU blocks that those hold, by whether they need the disk.
+        self._held_blocks = {False: 0, True: 0}
+        # What this step has taken on so far.
+        self._step_load_s, self._step_tokens = 0.0, 0
+        # The best of the disk loads that found no room in the last step, with its blocks. Room is
+        # kept for it, or smaller loads could overtake it for ever.
+        self._next_in_line: tuple[Request, int] | None = None
 
-        def end(ok: bool) -> None:
-            for span in spans:
-                self._tiers.unpin(span.extent)
-            self.unverified.pop(job.id, None)
-            if (parked := self.parked.get(sequence)) and parked.job == job.id:
-                parked.running = False
-                if not ok:
-                    on_failure(sequence)
+    def leader_of(self, span: Span) -> Request | None:
+        """A request that is already bringing some of these blocks to the GPU."""
+        for leader, other in self._spans.get(span.extent, {}).items():
+            if other.first < span.stop and span.first < other.stop:
+                return leader
+        return None
 
-        self._tiers.jobs.send(job, end)
-        if offer.layerwise:
-            self.unverified[job.id] = None
-            self._step_load_s += self._costs.load_seconds(spans) or 0
-        else:
-            blocks = sum(span.stop - span.first for span in spans)
-            self._park(sequence, _Parked(job.id, spans, blocks, bool(reads), offer.tokens, now))
-
-    def release(self, sequence: Sequence) -> None:
-        """The request runs, has failed or is gone. Those who waited for it ask again."""
-        if not (parked := self.parked.pop(sequence, None)):
-            return
-        if parked.running:
-            self._tiers.jobs.plan.cancels.append(parked.job)
-        self._parked_blocks[parked.from_disk] -= parked.blocks
-        for span in parked.spans:
-            if (claims := self._claims.get(span.extent)) is not None:
-                claims.pop(sequence, None)
-                if not claims:
-                    del self._claims[span.extent]
-
-    def abandon_slow(self, now: float) -> None:
-        """Cancels loads that the disk, now that it has been measured, cannot finish in time."""
-        for parked in self.parked.values():
-            if parked.from_disk and parked.running:
-                left_s = (self._costs.load_seconds(parked.spans) or 0) - (now - parked.started_at)
-                if left_s > (self._costs.recompute_seconds(parked.tokens) or left_s):
-                    self._tiers.jobs.plan.cancels.append(parked.job)
-                    parked.running = False
-
-    def add_compute(self, tokens: int) -> None:
-        """This step computes that many more tokens, which layer-wise loads can hide behind."""
-        self._step_tokens += tokens
-
-    def end_step(self, now: float) -> None:
-        self._step_load_s, self._step_tokens, self._next = 0.0, 0, None
-        if refused := self._refused:
-            best = max(refused, key=lambda s: response_ratio(now - s.arrived_at, refused[s][1]))
-            self._next = best, refused[best][0]
-            refused.clear()
-
-    def _has_room(self, sequence: Sequence, blocks: int, disk_size: int) -> bool:
-        parked = self._parked_blocks[disk_size > 0]
-        if disk_size and self._next and self._next[0] is not sequence:
-            parked += self._next[1]
-        if not parked or parked + blocks <= self._engine.gpu_blocks * _PARKED_SHARE:
-            return True
-        if disk_size:
-            self._refused[sequence] = blocks, disk_size
-        return False
-
-    def _goes_layerwise(self, spans: list[Span], new_tokens: int, alone: bool) -> bool:
-        if not self._engine.can_layerwise or self._settings.layerwise != "auto":
-            return self._engine.can_layerwise and self._settings.layerwise == "always"
+    def fits_in_step(self, spans: list[Span], new_tokens: int, alone: bool) -> bool:
+        """Whether this step's compute would hide a layer-wise load."""
         if (seconds := self._costs.load_seconds(spans)) is None:
             return False
         tokens = min(self._step_tokens + new_tokens, self._engine.step_tokens)
         stall = self._step_load_s + seconds - self._costs.step_seconds(tokens)
         return stall <= (_LONE_STALL_S if alone else _SHARED_STALL_S)
 
-    def _sources(self, sequence: Sequence, spans: list[Span]) -> tuple[list[Copy], list[Read]]:
+    def has_room(self, request: Request, blocks: int, from_disk: bool) -> bool:
+        """For a background load. The first always has room, whatever its size."""
+        held = self._held_blocks[from_disk]
+        if from_disk and self._next_in_line and self._next_in_line[0] is not request:
+            held += self._next_in_line[1]
+        return not held or held + blocks <= self._engine.gpu_blocks * _BACKGROUND_SHARE
+
+    def start(self, request: Request, offer: Offer, now: float) -> Load:
+        spans = offer.match.spans
+        job = Load(request.id, offer.layerwise, *self._sources(request, spans))
+        job.revisions, job.timeout_s = request.revisions, self._costs.read_timeout_s(offer.tokens)
+        self._jobs.send(job, load := PendingLoad(request, offer, job, now))
+        for span in spans:
+            self._cache.pin(span.extent)
+        if offer.layerwise:
+            self._step_load_s += self._costs.load_seconds(spans) or 0
+            return job
+        self._background[request] = load
+        self._held_blocks[bool(job.reads)] += total_blocks(spans)
+        if self._next_in_line and self._next_in_line[0] is request:
+            self._next_in_line = None
+        for span in spans:
+            # With no prefix cache on the GPU, a follower gains only if this load fills DRAM.
+            if self._engine.prefix_caching or span.disk_blocks:
+                self._spans.setdefault(span.extent, {})[request] = span
+        return job
+
+    def complete(self, load: PendingLoad) -> bool:
+        """Returns whether its request is still waiting for it."""
+        load.in_flight = False
+        for span in load.offer.match.spans:
+            self._cache.unpin(span.extent)
+        return self._background.get(load.request) is load
+
+    def release(self, request: Request) -> None:
+        """The request is no longer LOADING: it runs, has been sent back to the queue or is gone."""
+        load = self._background.pop(request)
+        self._cancel(load)
+        self._held_blocks[bool(load.job.reads)] -= total_blocks(load.offer.match.spans)
+        for extent, _, _ in load.offer.match.spans:
+            if (spans := self._spans.get(extent)) is not None:
+                spans.pop(request, None)
+                if not spans:
+                    del self._spans[extent]
+
+    def cancel_slow(self, now: float) -> None:
+        """Cancels loads that would, at the disk's measured rate, end later than a recompute."""
+        for load in self._background.values():
+            if load.job.reads and load.in_flight:
+                seconds = self._costs.load_seconds(load.offer.match.spans) or 0
+                left_s = seconds - (now - load.started_at)
+                if left_s > self._costs.recompute_seconds(load.offer.tokens):
+                    self._cancel(load)
+
+    def add_compute(self, tokens: int) -> None:
+        """This step computes that many more tokens, which layer-wise loads can hide behind."""
+        self._step_tokens += tokens
+
+    def end_step(self, refused: dict[Request, WaitForRoom], now: float) -> None:
+        """`refused` has the disk loads that found no room in this step."""
+        self._step_load_s, self._step_tokens, self._next_in_line = 0.0, 0, None
+        if refused:
+            best = max(
+                refused, key=lambda r: response_ratio(now - r.arrived_at, refused[r].disk_bytes)
+            )
+            self._next_in_line = best, refused[best].blocks
+
+    def _cancel(self, load: PendingLoad) -> None:
+        if load.in_flight:
+            load.in_flight = False
+            self._jobs.cancel(load.job.id)
+
+    def _sources(self, request: Request, spans: list[Span]) -> tuple[list[Copy], list[Read]]:
         copies: dict[int, Copy] = {}
         reads = []
         for extent, first, stop in spans:
             group = extent.group.id
-            blocks = self._gpu.blocks(sequence.id, group, first, stop)
+            blocks = self._gpu.blocks(request.id, group, first, stop)
             if slots := extent.slots[first - extent.start : stop - extent.start]:
                 copy = copies.setdefault(group, Copy(group, [], []))
                 copy.slots += slots
@@ -184,13 +154,3 @@ class Loads:
                 offset = first - extent.start + len(slots)
                 reads.append(Read(extent.name, group, len(extent.keys), offset, rest))
         return list(copies.values()), reads
-
-    def _park(self, sequence: Sequence, parked: _Parked) -> None:
-        self.parked[sequence] = parked
-        self._parked_blocks[parked.from_disk] += parked.blocks
-        if self._next and self._next[0] is sequence:
-            self._next = None
-        for span in parked.spans:
-            # Without a prefix cache followers gain only from DRAM's copy of what was on disk.
-            if self._engine.prefix_caching or span.disk_blocks:
-                self._claims.setdefault(span.extent, {})[sequence] = span

@@ -1,158 +1,140 @@
-"""Which computed blocks are stored, and their pins in vLLM's pool meanwhile."""
+"""Chooses which of a request's computed blocks are stored, and cuts them into extents."""
 
-from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
-from strata_vllm.protocol import Save
-from strata_vllm.scheduler.index import Extent
-from strata_vllm.scheduler.jobs import OnEnd
-from strata_vllm.scheduler.shape import Engine, GpuPool, Group, Sequence
-from strata_vllm.scheduler.tiers import Intake, Tiers
+from strata_vllm.cache.engine import CacheGroup, EngineConfig
+from strata_vllm.cache.extent import Extent, Span
+from strata_vllm.cache.manager import CacheManager
+from strata_vllm.protocol import Counts
+from strata_vllm.scheduler.gpu_pool import GpuPool
+from strata_vllm.scheduler.request import Request
+from strata_vllm.scheduler.save_queue import SaveQueue
 
 # Generated blocks wait on the GPU, at most this long, so that they make one file and not many.
 _OPEN_EXTENT_S = 30.0
+# A chat template may end a prompt with tokens that the next turn leaves out, such as "<think>".
+_REWRITTEN_TOKENS = 8
+
+# Gives the GPU blocks [first, stop) of a request and a cache group, with 0 where there is none.
+_BlockTable = Callable[[int, int], list[int]]
 
 
-class _Held(NamedTuple):
-    intake: Intake
-    # The newest job at the time. Layer-wise loads up to it may be what these blocks rest on.
-    after_job: int
+def next_checkpoint(engine: EngineConfig, request: Request, fork: int, computed: int) -> int:
+    """Where vLLM should next keep a recurrent state, which it does unasked only near the end."""
+    before_rewrite = engine.align(request.prompt_tokens - _REWRITTEN_TOKENS)
+    rewrite_is_next = fork <= computed < before_rewrite < engine.longest_hit(request.prompt_tokens)
+    recurrent = any(group.recurrent for group in engine.groups)
+    return before_rewrite if rewrite_is_next and recurrent else fork
 
 
-class Saves:
-    def __init__(self, engine: Engine, gpu: GpuPool, tiers: Tiers) -> None:
-        self._engine, self._gpu, self._tiers = engine, gpu, tiers
-        self._held: deque[_Held] = deque()
-        self.pinned_blocks = 0
-        # Of those, the ones bound for DRAM, which come back within milliseconds.
-        self.briefly_pinned_blocks = 0
-        # Set to hear which request each new extent came from, for KV events.
-        self.on_create: Callable[[Extent, Sequence], None] | None = None
+class Saver:
+    def __init__(
+        self,
+        engine: EngineConfig,
+        gpu: GpuPool,
+        cache: CacheManager,
+        queue: SaveQueue,
+        counts: Counts,
+    ) -> None:
+        self._engine, self._gpu, self._cache = engine, gpu, cache
+        self._queue, self._counts = queue, counts
+        # Set to be told which request each new extent came from, for KV events.
+        self.on_create: Callable[[Extent, Request], None] = lambda extent, request: None
 
-    def consider(self, sequence: Sequence, now: float, final: bool, crowded: bool) -> None:
-        """Stores what is due of the request's computed blocks. `final` is the last call."""
-        if sequence.salt is None:
+    def save_computed(self, request: Request, now: float, final: bool) -> None:
+        """Stores what is due of the request's computed blocks. `final` marks its last call."""
+        if request.weights_digest is None:
             return
-        tokens = min(sequence.computed_tokens, sequence.store_tokens)
-        prompt_end = self._engine.align(min(sequence.prompt_tokens, sequence.store_tokens))
-        overdue = now - sequence.stored_at > _OPEN_EXTENT_S
+        tokens = min(request.computed_tokens, request.store_tokens)
+        prompt_end = self._engine.align(min(request.prompt_tokens, request.store_tokens))
+        overdue = now - request.saved_at > _OPEN_EXTENT_S
         for group in self._engine.groups:
-            if group.offered_only:
+            if group.recurrent:
                 continue
-            first = sequence.cursors.get(group.id, 0)
-            stop = min(tokens // group.block_tokens, sequence.hashed_blocks(group))
-            if not group.dense:
-                self._keep_windows(sequence, group, first, stop, final)
-                sequence.cursors[group.id] = stop
+            first = request.next_to_save.get(group.id, 0)
+            stop = min(tokens // group.block_tokens, request.hashed_blocks(group))
+            if not group.full_attention:
+                self._save_windows(request, group, first, stop, final)
+                request.next_to_save[group.id] = stop
                 continue
             ends_prompt = first < prompt_end // group.block_tokens <= stop
             if not (final or overdue or ends_prompt):
                 stop -= (stop - first) % group.extent_blocks
             if stop <= first:
                 continue
-            held_by_disk = self.pinned_blocks - self.briefly_pinned_blocks
-            if crowded and held_by_disk > self._engine.gpu_blocks // 2:
+            if self._queue.blocks_pinned_by_others(request) > self._engine.gpu_blocks // 2:
                 if final:
-                    self._tiers.counts["dropped_blocks", "gpu_pins"] += stop - first
+                    self._counts["dropped_blocks", "gpu_pins"] += stop - first
                 continue
-            self._keep(sequence, group, first, stop)
-            sequence.cursors[group.id], sequence.stored_at = stop, now
+            self._save(request, group, first, stop)
+            request.next_to_save[group.id], request.saved_at = stop, now
 
-    def offer_state(self, sequence: Sequence, group: Group, tokens: int, block: int) -> None:
+    def save_state(self, request: Request, group: CacheGroup, tokens: int, block: int) -> None:
         """vLLM has put the recurrent state after `tokens` in `block`, and leaves it there."""
         position = tokens // group.block_tokens - 1
-        usable = tokens == self._engine.align(tokens) and position < sequence.hashed_blocks(group)
-        if usable and sequence.salt is not None and tokens <= sequence.store_tokens:
-            self._keep(sequence, group, position, position + 1, lambda first, stop: [block])
+        usable = tokens == self._engine.align(tokens) and position < request.hashed_blocks(group)
+        if usable and request.weights_digest is not None and tokens <= request.store_tokens:
+            self._save(request, group, position, position + 1, lambda first, stop: [block])
 
-    def release(self, oldest_unverified_job: int | None) -> None:
-        """Sends the saves that rest on no layer-wise load whose outcome is still open."""
-        while self._held and (
-            oldest_unverified_job is None or self._held[0].after_job < oldest_unverified_job
-        ):
-            self._tiers.jobs.send(*self._held.popleft().intake)
-
-    def drop_held(self, cause: str) -> None:
-        while self._held:
-            job, on_end = self._held.popleft().intake
-            self._tiers.counts["dropped_blocks", cause] += len(
-                job.copy.blocks if isinstance(job, Save) else job.sources
-            )
-            on_end(False)
-
-    def _keep_windows(
-        self, sequence: Sequence, group: Group, first: int, stop: int, final: bool
+    def _save_windows(
+        self, request: Request, group: CacheGroup, first: int, stop: int, final: bool
     ) -> None:
         """Stores just the windows that end where a later request is likely to resume."""
-        engine, size = self._engine, group.block_tokens
-        prompt = sequence.prompt_tokens
-        ends = {prompt - engine.reserved_tokens, prompt, sequence.junction_tokens}
-        for end in sorted(engine.align(min(end, sequence.store_tokens)) for end in ends):
-            self._keep(sequence, group, max(first, group.first_needed(end)), min(stop, end // size))
+        engine, size, prompt = self._engine, group.block_tokens, request.prompt_tokens
+        ends = (
+            request.fork_tokens,
+            prompt - _REWRITTEN_TOKENS,
+            prompt - engine.reserved_tokens,
+            prompt,
+        )
+        for end in sorted({engine.align(min(end, request.store_tokens)) for end in ends}):
+            self._save(request, group, max(first, group.first_needed(end)), min(stop, end // size))
         if final:
             end = engine.align(stop * size)
-            self._keep(sequence, group, group.first_needed(end), end // size)
+            self._save(request, group, group.first_needed(end), end // size)
 
-    def _keep(
+    def _save(
         self,
-        sequence: Sequence,
-        group: Group,
+        request: Request,
+        group: CacheGroup,
         first: int,
         stop: int,
-        table: Callable[[int, int], list[int]] | None = None,
+        table: _BlockTable | None = None,
     ) -> None:
         """Stores those of the blocks [first, stop) that are not stored yet."""
-        tiers, index = self._tiers, self._tiers.index
-        table = table or (lambda a, b: self._gpu.blocks(sequence.id, group.id, a, b))
-        if self._engine.has_neighbours and not sequence.borrowed:
-            self._replace_borrowed(sequence, group, first, stop)
+        cache, index = self._cache, self._cache.index
+        table = table or (lambda first, stop: self._gpu.blocks(request.id, group.id, first, stop))
+        if self._engine.has_other_connectors and not request.borrowed:
+            # This request's blocks can go to the disk, so they replace another connector's.
+            stored = {index.find(request, group, block) for block in range(first, stop)}
+            cache.drop_from_dram(extent for extent in stored if extent and extent.borrowed)
         while first < stop:
-            spans = list(index.spans(sequence, group, first, stop))
-            tiers.use(sequence, [span.extent for span in spans])
-            for extent, _, end in spans:
-                came_from_disk = end * group.block_tokens > sequence.local_tokens
-                if came_from_disk and extent.on_disk and not (extent.incoming or sequence.borrowed):
-                    blocks = table(extent.dram_stop, end) if first <= extent.dram_stop < end else []
-                    if blocks and all(blocks):
-                        self._hold(tiers.promote(extent, blocks, sequence), blocks, sequence)
-                first = end
+            spans = list(index.spans(request, group, first, stop))
+            cache.touch(request, (span.extent for span in spans))
+            for span in spans:
+                self._promote(request, span, table)
+                first = span.stop
             end, limit = first, min(stop, first + group.extent_blocks)
-            while end < limit and not index.find(sequence, group, end):
+            while end < limit and not index.find(request, group, end):
                 end += 1
             if end > first and all(blocks := table(first, end)):
-                keys = [sequence.key(group, block) for block in range(first, end)]
-                extent = Extent(group, first, keys)
-                if self._hold(tiers.create(extent, sequence, blocks), blocks, sequence):
-                    if self.on_create:
-                        self.on_create(extent, sequence)
+                if reservation := cache.reserve(request, group, first, end):
+                    self._queue.add(request, blocks, reservation)
+                    self.on_create(reservation.extent, request)
                 else:
-                    tiers.counts["dropped_blocks", "no_room"] += len(blocks)
+                    self._counts["dropped_blocks", "no_room"] += len(blocks)
             first = end
 
-    def _replace_borrowed(self, sequence: Sequence, group: Group, first: int, stop: int) -> None:
-        """The request's own blocks can go to the disk, so another connector's make way."""
-        for block in range(first, stop):
-            if (extent := self._tiers.index.find(sequence, group, block)) and extent.borrowed:
-                self._tiers.drop_from_dram(extent)
-
-    def _hold(self, intake: Intake | None, blocks: list[int], sequence: Sequence) -> bool:
-        if not intake:
-            return False
-        intake.job.revisions = sequence.revisions
-        on_end = self._pin(blocks, isinstance(intake.job, Save), intake.on_end)
-        self._held.append(_Held(Intake(intake.job, on_end), self._tiers.jobs.last_id))
-        return True
-
-    def _pin(self, blocks: list[int], briefly: bool, on_end: OnEnd) -> OnEnd:
-        self._gpu.pin(blocks)
-        self.pinned_blocks += len(blocks)
-        self.briefly_pinned_blocks += briefly * len(blocks)
-
-        def unpin(ok: bool) -> None:
-            self._gpu.unpin(blocks)
-            self.pinned_blocks -= len(blocks)
-            self.briefly_pinned_blocks -= briefly * len(blocks)
-            on_end(ok)
-
-        return unpin
+    def _promote(self, request: Request, span: Span, table: _BlockTable) -> None:
+        """Copies to DRAM what a disk hit has brought to the GPU."""
+        extent, first, stop = span
+        if (
+            first <= extent.dram_stop < stop
+            and stop * extent.group.block_tokens > request.local_tokens
+            and extent.on_disk
+            and not (extent.incoming or request.borrowed)
+            and self._cache.policy.promotes(extent)
+            and all(blocks := table(extent.dram_stop, stop))
+            and (fill := self._cache.reserve_dram(extent, len(blocks), request))
+        ):
+            self._queue.add(request, blocks, fill)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import inf
 
 from strata_vllm.protocol import (
+    Direction,
     FileAdded,
     GroupSizes,
     Handshake,
@@ -17,6 +18,7 @@ from strata_vllm.protocol import (
     Prefetch,
     Report,
     Save,
+    TransferTime,
     Write,
 )
 
@@ -45,9 +47,10 @@ class Machine:
 class Gpu:
     """Counts blocks without naming them, and keeps an LRU prefix cache."""
 
-    def __init__(self, cache_blocks: int) -> None:
-        self.pinned = 0
-        self._cache_blocks = cache_blocks
+    def __init__(self, blocks: int, cache_blocks: int) -> None:
+        # Blocks that running requests and saves hold.
+        self.held = 0
+        self._blocks, self._cache_blocks = blocks, cache_blocks
         self._cache: OrderedDict[bytes, None] = OrderedDict()
 
     def cached_blocks(self, hashes: list[bytes]) -> int:
@@ -63,16 +66,19 @@ class Gpu:
     def blocks(self, request_id: str, group: int, first: int, stop: int) -> list[int]:
         return [1] * (stop - first)
 
-    def holds(self, group: int, block_hash: bytes) -> bool:
+    def is_cached(self, group: int, block_hash: bytes) -> bool:
         return block_hash in self._cache
 
+    def num_free_blocks(self) -> int:
+        return self._blocks - self.held
+
     def pin(self, blocks: list[int]) -> None:
-        self.pinned += len(blocks)
+        self.held += len(blocks)
 
     def unpin(self, blocks: list[int]) -> None:
-        self.pinned -= len(blocks)
+        self.held -= len(blocks)
 
-    def forget_all(self) -> None:
+    def evict_all(self) -> None:
         self._cache.clear()
 
     def isolate(self, request_id: str) -> None:
@@ -89,13 +95,13 @@ class Workers:
             0, 0, machine.dram_size // size, size, machine.disk_size, {0: cost}
         )
         self._rates = {
-            "dram_read": machine.link_rate,
-            "dram_write": machine.link_rate,
-            "disk_read": machine.disk_rate,
-            "disk_write": machine.disk_write_rate,
+            Direction.DRAM_READ: machine.link_rate,
+            Direction.DRAM_WRITE: machine.link_rate,
+            Direction.DISK_READ: machine.disk_rate,
+            Direction.DISK_WRITE: machine.disk_write_rate,
         }
         self._free_at = dict.fromkeys(self._rates, 0.0)
-        self._running: list[tuple[float, int, Job, dict[str, int]]] = []
+        self._running: list[tuple[float, int, Job, dict[Direction, int]]] = []
         # When the jobs that a request waits for will end.
         self.awaited: dict[int, float] = {}
 
@@ -126,14 +132,16 @@ class Workers:
         report, loaded = Report(), []
         while self.next_answer_at <= now:
             _, _, job, routes = heapq.heappop(self._running)
-            report.done.append(JobResult(job.id))
+            report.results.append(JobResult(job.id))
             self.awaited.pop(job.id, None)
             for route, blocks in routes.items():
-                report.counts["bytes", route] += blocks * self._block_bytes
-                report.counts["seconds", route] += blocks * self._block_bytes / self._rates[route]
+                size = blocks * self._block_bytes
+                report.transfers.append(TransferTime(route, size, size / self._rates[route]))
             if isinstance(job, Write):
                 keys, size = b"".join(job.keys), len(job.keys[0])
-                report.files.append(FileAdded(job.name, 0, 0, job.start, size, keys, job.used_at))
+                report.file_events.append(
+                    FileAdded(job.name, 0, 0, 0, job.start, size, keys, job.used_at)
+                )
             elif isinstance(job, Load) and not job.layerwise:
                 loaded.append(job.request_id)
         return report, loaded
@@ -143,19 +151,19 @@ def _reads_gpu(job: Job) -> bool:
     return isinstance(job, Save) or (isinstance(job, Write) and job.from_gpu)
 
 
-def _routes(job: Job) -> dict[str, int]:
+def _routes(job: Job) -> dict[Direction, int]:
     """The blocks that a job moves, by route."""
     match job:
         case Save():
-            return {"dram_write": len(job.copy.slots)}
+            return {Direction.DRAM_WRITE: len(job.copy.slots)}
         case Write():
-            return {"disk_write": len(job.keys)}
+            return {Direction.DISK_WRITE: len(job.keys)}
         case Prefetch():
-            return {"disk_read": len(job.read.targets)}
+            return {Direction.DISK_READ: len(job.read.targets)}
         case Load():
             routes = {
-                "dram_read": sum(len(copy.slots) for copy in job.copies),
-                "disk_read": sum(len(read.targets) for read in job.reads),
+                Direction.DRAM_READ: sum(len(copy.slots) for copy in job.copies),
+                Direction.DISK_READ: sum(len(read.targets) for read in job.reads),
             }
             return {route: blocks for route, blocks in routes.items() if blocks}
     return {}

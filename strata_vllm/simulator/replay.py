@@ -7,10 +7,12 @@ from math import inf
 
 import numpy as np
 
+from strata_vllm.cache.engine import CacheGroup, EngineConfig
+from strata_vllm.cache.policies.lru import LruPolicy
 from strata_vllm.config import Settings
+from strata_vllm.protocol import StepTime
 from strata_vllm.scheduler.planner import Planner
-from strata_vllm.scheduler.shape import Engine, Group, Sequence
-from strata_vllm.scheduler.tiers import Tiers
+from strata_vllm.scheduler.request import Offer, Request
 from strata_vllm.simulator.machine import Gpu, Machine, Workers
 from strata_vllm.simulator.trace import Trace
 
@@ -42,14 +44,14 @@ class Replay:
     """A request ends with its first token, since traces do not identify generated blocks."""
 
     def __init__(
-        self, trace: Trace, machine: Machine, placement: type[Tiers], settings: Settings
+        self, trace: Trace, machine: Machine, policy: type[LruPolicy], settings: Settings
     ) -> None:
         self._trace, self._tokens_per_s = trace, machine.tokens_per_s
         size = self._block_tokens = trace.block_tokens
         cache_blocks = machine.gpu_size // (machine.token_bytes * size)
         longest = max(len(request.hashes) for request in trace.requests) + 1
-        self._engine = Engine(
-            [Group(0, size)],
+        self._engine = EngineConfig(
+            [CacheGroup(0, size)],
             alignment_tokens=size,
             gpu_blocks=max(cache_blocks, _RUNNING_PROMPTS * longest, 4 * _STEP_TOKENS // size),
             step_tokens=_STEP_TOKENS,
@@ -57,30 +59,32 @@ class Replay:
             # A trace's block stands for many of vLLM's, of which only the last is recomputed.
             reserved_tokens=0,
         )
-        self._gpu, self._workers = Gpu(cache_blocks), Workers(machine, size)
+        self._gpu, self._workers = (
+            Gpu(self._engine.gpu_blocks, cache_blocks),
+            Workers(machine, size),
+        )
         # Slots that the trace can never fill would only take memory.
-        hello = self._workers.handshake
-        hello.slots = min(hello.slots, 2 * trace.distinct_blocks + 16 * longest)
+        handshake = self._workers.handshake
+        handshake.slots = min(handshake.slots, 2 * trace.distinct_blocks + 16 * longest)
         self._now = self._busy_s = 0.0
         self.planner = Planner(
-            settings, self._engine, self._gpu, [hello], lambda: self._now, placement
+            settings, self._engine, self._gpu, [handshake], lambda: self._now, policy
         )
-        self._waiting: deque[Sequence] = deque()
-        self._needs_budget: set[Sequence] = set()
-        self._loading: dict[str, Sequence] = {}
-        self._loaded: list[Sequence] = []
-        self._running: deque[Sequence] = deque()
-        self._held_blocks = 0
+        self._waiting: deque[Request] = deque()
+        self._needs_budget: set[Request] = set()
+        self._loading: dict[str, Request] = {}
+        self._loaded: list[Request] = []
+        self._running: deque[Request] = deque()
         self._hits = Counter({"gpu": 0, "dram": 0, "disk": 0})
         self._ttfts: list[float] = []
 
     def run(self, on_progress: Callable[[int], object] = lambda finished: None) -> Result:
         requests, arrived = self._trace.requests, 0
-        while len(self._ttfts) < len(requests) or self.planner.busy:
+        while len(self._ttfts) < len(requests) or self.planner.has_work:
             while arrived < len(requests) and requests[arrived].arrival_s <= self._now:
                 _, tokens, hashes = requests[arrived]
-                self._waiting.append(Sequence(str(arrived), hashes, tokens))
-                self.planner.arrive(self._waiting[-1])
+                self._waiting.append(Request(hashes, tokens, id=str(arrived)))
+                self.planner.on_new_request(self._waiting[-1])
                 arrived += 1
             before, live = self._now, arrived > len(self._ttfts)
             self._step(requests[arrived].arrival_s if arrived < len(requests) else inf)
@@ -102,7 +106,7 @@ class Replay:
         planner, workers = self.planner, self._workers
         tokens = self._schedule()
         compute_s = tokens / self._tokens_per_s
-        step_end = workers.run(planner.plan(), self._now, compute_s)
+        step_end = workers.run(planner.build_plan(), self._now, compute_s)
         if tokens:
             self._now = step_end
         else:
@@ -113,71 +117,75 @@ class Replay:
             self._now = max(self._now, event) if event < inf else self._now + _POLL_S
         report, loaded = workers.report(self._now)
         if tokens:
-            report.steps.append((tokens, compute_s))
+            report.steps.append(StepTime(tokens, compute_s))
         self._loaded += [self._loading.pop(name) for name in loaded]
         while self._running and self._running[0].computed_tokens == self._running[0].prompt_tokens:
             self._finish(self._running.popleft())
-        planner.hear(report)
+        planner.update_from_output(report)
 
     def _schedule(self) -> int:
         """Running requests go first, then loaded ones, then the queue. Returns the step's size."""
         budget = _STEP_TOKENS
-        for sequence in self._running:
-            budget -= self._prefill(sequence, budget)
-        self._loaded.sort(key=lambda sequence: -int(sequence.id))
+        for request in self._running:
+            budget -= self._prefill(request, budget)
+        self._loaded.sort(key=lambda request: -int(request.id))
         while budget and self._loaded:
-            sequence = self._loaded.pop()
-            self.planner.admit(sequence, sequence.prompt_tokens, 0)
-            budget -= self._start(sequence, budget)
-        deferred: list[Sequence] = []
+            request = self._loaded.pop()
+            self.planner.on_run(request, request.prompt_tokens)
+            budget -= self._start(request, budget)
+        deferred: list[Request] = []
         while self._waiting and len(deferred) < _DEFERRED and self._fits(self._waiting[0]):
             if not budget and len(self._loading) + len(self._loaded) >= _LOADS:
                 break
-            sequence = self._waiting.popleft()
-            if (tokens := self._try(sequence, budget)) is None:
-                deferred.append(sequence)
+            request = self._waiting.popleft()
+            if (tokens := self._try(request, budget)) is None:
+                deferred.append(request)
             else:
                 budget -= tokens
         self._waiting.extendleft(reversed(deferred))
         return _STEP_TOKENS - budget
 
-    def _fits(self, sequence: Sequence) -> bool:
-        used = self._held_blocks + self._gpu.pinned
-        return used + len(sequence.hashes) < self._engine.gpu_blocks
+    def _fits(self, request: Request) -> bool:
+        return len(request.hashes) < self._gpu.num_free_blocks()
 
-    def _try(self, sequence: Sequence, budget: int) -> int | None:
+    def _try(self, request: Request, budget: int) -> int | None:
         """Admits the request if it can go on, and returns the tokens that it takes of the step."""
-        if not budget and sequence in self._needs_budget:
+        if not budget and request in self._needs_budget:
             return None
-        local = self._gpu.cached_blocks(sequence.hashes) * self._block_tokens
-        if (offer := self.planner.lookup(sequence, local, sequence.prompt_tokens)) is None:
+        local = self._gpu.cached_blocks(request.hashes) * self._block_tokens
+        tokens = request.prompt_tokens
+        if not isinstance(offer := self.planner.lookup(request, local, tokens), Offer):
+            self.planner.on_not_admitted(request, offer)
             return None
         in_background = offer.tokens and not offer.layerwise
         if not (budget or in_background):
-            self._needs_budget.add(sequence)
+            self.planner.on_not_admitted(request, offer)
+            self._needs_budget.add(request)
             return None
-        self._needs_budget.discard(sequence)
-        self._held_blocks += len(sequence.hashes) + 1
-        self._hits.update(self.planner.admit(sequence, sequence.prompt_tokens, offer.tokens))
+        self._needs_budget.discard(request)
+        self._gpu.held += len(request.hashes) + 1
+        self._hits.update(
+            self.planner.update_state_after_alloc(request, offer, tokens, offer.tokens)
+        )
         self._hits["gpu"] += local
         if in_background:
-            self._loading[sequence.id] = sequence
+            self._loading[request.id] = request
             return 0
-        return self._start(sequence, budget)
+        return self._start(request, budget)
 
-    def _start(self, sequence: Sequence, budget: int) -> int:
-        self._running.append(sequence)
-        sequence.computed_tokens = min(sequence.computed_tokens, sequence.prompt_tokens - 1)
-        return self._prefill(sequence, budget)
+    def _start(self, request: Request, budget: int) -> int:
+        self._running.append(request)
+        request.computed_tokens = min(request.computed_tokens, request.prompt_tokens - 1)
+        return self._prefill(request, budget)
 
-    def _prefill(self, sequence: Sequence, budget: int) -> int:
-        tokens = min(budget, sequence.prompt_tokens - sequence.computed_tokens)
-        self.planner.advance(sequence, sequence.computed_tokens + tokens)
+    def _prefill(self, request: Request, budget: int) -> int:
+        tokens = min(budget, request.prompt_tokens - request.computed_tokens)
+        self.planner.on_scheduled(request, request.computed_tokens + tokens)
         if self._engine.prefix_caching:
-            self._gpu.cache(sequence.hashes[: sequence.computed_tokens // self._block_tokens])
+            self._gpu.cache(request.hashes[: request.computed_tokens // self._block_tokens])
         return tokens
 
-    def _finish(self, sequence: Sequence) -> None:
-        self.planner.finish(sequence, sequence.prompt_tokens)
-        self._held_blocks -= len(sequence.hashes) + 1
-        self._ttfts.append(self._now - self._trace.requests[int(sequence.id)].arrival_s)
+    def _finish(self, request: Request) -> None:
+        self.planner.request_finished(request, request.prompt_tokens)
+        self._gpu.held -= len(request.hashes) + 1
+        self._ttfts.append(self._now - self._trace.requests[int(request.id)].arrival_s)

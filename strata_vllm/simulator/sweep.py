@@ -8,13 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
 from typing import Any
 
+from strata_vllm.cache.policies.lru import LruPolicy
 from strata_vllm.config import Settings
-from strata_vllm.scheduler.tiers import Tiers
 from strata_vllm.simulator.machine import Machine
 from strata_vllm.simulator.replay import Replay, Result
 from strata_vllm.simulator.trace import Trace
 
-Case = tuple[Machine, type[Tiers]]
+Case = tuple[Machine, type[LruPolicy]]
 
 # In a worker: the trace, and the finished requests of every case.
 _shared: tuple[Trace, Any]
@@ -40,7 +40,7 @@ def _share(trace: Trace, finished: Any) -> None:
     gc.freeze()
 
 
-def _replay(number: int, machine: Machine, placement: type[Tiers]) -> Result:
+def _replay(number: int, machine: Machine, placement: type[LruPolicy]) -> Result:
     trace, finished = _shared
     replay = Replay(trace, machine, placement, Settings())
     return replay.run(lambda count: finished.__setitem__(number, count))

@@ -20,10 +20,11 @@ from vllm.distributed.kv_events import (
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash, to_event_extra_keys
 
+from strata_vllm.cache.engine import CacheGroup
+from strata_vllm.cache.extent import Extent
 from strata_vllm.protocol import BASE_MODEL
-from strata_vllm.scheduler.index import Extent
 from strata_vllm.scheduler.planner import Planner
-from strata_vllm.scheduler.shape import Group, Sequence
+from strata_vllm.scheduler.request import Request
 from strata_vllm.vllm_compat.reach import call_after
 
 # Announcing a full disk takes many steps, so that it holds up none of them.
@@ -51,53 +52,52 @@ class _Record:
     outdated: bool = False
 
 
-class Events:
+class KvEvents:
     def __init__(
         self,
         planner: Planner,
         manager: Any,
-        requests: Mapping[str, tuple[Any, Sequence]],
+        requests: Mapping[str, tuple[Any, Request]],
         hash_algorithm: str,
     ) -> None:
-        self._index, self._requests = planner.index, requests
+        self._cache, self._requests = planner.cache, requests
         self._pool, self._specs = manager.block_pool, manager.kv_cache_event_metadata
         self._hash_bytes = len(get_hash_fn_by_name(hash_algorithm)(b""))
         self._records: dict[Extent, _Record] = {}
         self._due: OrderedDict[Extent, None] = OrderedDict()
         # New weights leave vLLM's hashes as they were, so the blocks of old ones are withdrawn.
-        self._salts = {BASE_MODEL: b""}
-        self._old_salts: set[bytes] = set()
+        self._digests = {BASE_MODEL: b""}
+        self._old_digests: set[bytes] = set()
         # Whether the last step left some for the next.
         self.behind = False
-        planner.tiers.on_change = lambda change: self._mark(change.extent)
-        planner.saves.on_create = lambda extent, sequence: self._describe(
-            extent, sequence, extent.stop
+        planner.cache.on_change = self._mark
+        planner.saver.on_create = lambda extent, request: self._describe(
+            extent, request, extent.stop
         )
         call_after(manager, "take_events", self._after_gpu_events)
         self._mark_all()
 
-    def admit(self, sequence: Sequence, groups: list[Group]) -> None:
+    def on_admitted(self, request: Request, groups: list[CacheGroup]) -> None:
         """Files hold no tokens: the first request on an extent found on disk supplies them."""
-        if sequence.salt is not None:
-            self._note_salt(sequence)
+        if request.weights_digest is not None:
+            self._note_digest(request)
             for group in groups:
-                for span in self._index.spans(sequence, group, 0, sequence.hashed_blocks(group)):
-                    self._describe(span.extent, sequence, span.stop)
+                for span in self._cache.index.spans(
+                    request, group, 0, request.hashed_blocks(group)
+                ):
+                    self._describe(span.extent, request, span.stop)
 
     def take(self) -> list[Any]:
         events: list[Any] = []
-        arriving, budget = [], _BLOCKS_PER_STEP
+        budget = _BLOCKS_PER_STEP
         while self._due and budget > 0:
             extent, _ = self._due.popitem(last=False)
             if changes := list(self._tell(extent, self._records[extent])):
                 events += changes
                 budget -= len(extent.keys)
-            if not self._index.holds(extent):
+            if not self._cache.holds(extent):
                 del self._records[extent]
-            elif not (extent.slots or extent.on_disk):
-                arriving.append(extent)  # if its save is dropped, no change will say so
         self.behind = bool(self._due)
-        self._due.update(dict.fromkeys(arriving))
         return events
 
     def _mark(self, extent: Extent) -> None:
@@ -107,7 +107,7 @@ class Events:
 
     def _mark_all(self) -> None:
         # Routers drop a block whose parent they have not heard of.
-        for extent in sorted(self._index.by_name.values(), key=lambda extent: extent.start):
+        for extent in sorted(self._cache.extents.values(), key=lambda extent: extent.start):
             self._mark(extent)
             self._due.move_to_end(extent)
 
@@ -119,38 +119,36 @@ class Events:
             self._mark_all()
         return events
 
-    def _note_salt(self, sequence: Sequence) -> None:
-        salt = sequence.salt or b""
-        before, self._salts[sequence.adapter] = self._salts.get(sequence.adapter, salt), salt
-        if before != salt or salt in self._old_salts:
-            self._old_salts = (self._old_salts | {before}) - set(self._salts.values())
+    def _note_digest(self, request: Request) -> None:
+        digest = request.weights_digest or b""
+        before, self._digests[request.lora_id] = self._digests.get(request.lora_id, digest), digest
+        if before != digest or digest in self._old_digests:
+            self._old_digests = (self._old_digests | {before}) - set(self._digests.values())
             self._mark_all()
 
-    def _describe(self, extent: Extent, sequence: Sequence, stop: int) -> None:
+    def _describe(self, extent: Extent, request: Request, stop: int) -> None:
         """The request shares the extent's blocks up to `stop`."""
         record = self._records.get(extent)
         if record and record.origin.blocks >= stop - extent.start:
             return
-        request, size = self._requests[sequence.id][0], extent.group.block_tokens
+        vllm_request, size = self._requests[request.id][0], extent.group.block_tokens
         extra_keys, media = [], 0
         for at in range(extent.start * size, stop * size, size):
-            keys, media = self._pool.generate_event_extra_keys(request, at, at + size, media)
+            keys, media = self._pool.generate_event_extra_keys(vllm_request, at, at + size, media)
             extra_keys.append(keys)
         end = stop * size + self._pool.num_hash_lookahead_tokens
         self._mark(extent)
         self._records[extent].outdated = True
         self._records[extent].origin = _Origin(
             stop - extent.start,
-            sequence.block_hash(extent.group, extent.start - 1) if extent.start else None,
-            array("I", request.all_token_ids[extent.start * size : end]),
+            request.block_hash(extent.group, extent.start - 1) if extent.start else None,
+            array("I", vllm_request.all_token_ids[extent.start * size : end]),
             to_event_extra_keys(extra_keys),
-            request.lora_request,
+            vllm_request.lora_request,
         )
 
     def _tell(self, extent: Extent, record: _Record) -> Iterator[Any]:
-        usable = (
-            self._index.holds(extent) and extent.keys[0][self._hash_bytes :] not in self._old_salts
-        )
+        usable = extent.indexed and extent.keys[0][self._hash_bytes :] not in self._old_digests
         held = {MEDIUM_CPU: len(extent.slots), MEDIUM_STORAGE: len(extent.keys) * extent.on_disk}
         for medium, blocks in held.items():
             told, blocks = record.told.get(medium, 0), blocks if usable else 0

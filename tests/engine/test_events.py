@@ -11,8 +11,12 @@ import zmq
 
 from harness import Server, models
 from harness.strata import count, settle, strata, wait_until
-from strata_vllm.scheduler.index import Extent, Index
-from strata_vllm.scheduler.shape import Engine, Group, Sequence
+from strata_vllm.cache.engine import CacheGroup, EngineConfig
+from strata_vllm.cache.extent import Usage
+from strata_vllm.cache.manager import CacheManager
+from strata_vllm.cache.policies.flat import FlatPolicy
+from strata_vllm.protocol import FileAdded, FileDeleted, extent_name, new_counts
+from strata_vllm.scheduler.request import Request
 from strata_vllm.vllm_compat import events as module
 
 BLOCK = 16
@@ -172,41 +176,46 @@ def test_files_found_at_start_are_announced_and_then_described(tmp_path):
 
 
 class Bench:
-    """`Events` over a real index, with the tiers' part played by the test."""
+    """`KvEvents` over a real cache that has only a disk. The test plays the workers."""
 
     def __init__(self, lookahead=0):
-        self.group = Group(0, BLOCK)
-        self.index = Index(Engine([self.group], BLOCK, 100, 100))
-        self.hooks, self.requests, self.router = SimpleNamespace(), {}, Router()
+        self.group = CacheGroup(0, BLOCK, slot_bytes=1, disk_block_bytes=1)
+        engine = EngineConfig([self.group], BLOCK, 100, 100)
+        self.cache = CacheManager(engine, FlatPolicy, Usage((0, 100)), 1, new_counts())
+        self.saver, self.requests, self.router = SimpleNamespace(), {}, Router()
         pool = SimpleNamespace(
             num_hash_lookahead_tokens=lookahead, generate_event_extra_keys=lambda *_: (None, 0)
         )
         manager = SimpleNamespace(
             block_pool=pool, kv_cache_event_metadata=[("full_attention", None)], take_events=list
         )
-        planner = SimpleNamespace(index=self.index, tiers=self.hooks, saves=self.hooks)
-        self.events = module.Events(planner, manager, self.requests, "sha256")
+        self.events = module.KvEvents(self, manager, self.requests, "sha256")
 
-    def request(self, tokens, salt=b""):
+    def request(self, tokens, digest=b""):
         ends = range(BLOCK, len(tokens) + 1, BLOCK)
         hashes = [hashlib.sha256(repr(tokens[:end]).encode()).digest() for end in ends]
-        sequence = Sequence("r", hashes, len(tokens), salt=salt)
-        self.requests["r"] = SimpleNamespace(all_token_ids=tokens, lora_request=None), sequence
-        self.events.admit(sequence, [self.group])
-        return sequence
+        request = Request(hashes, len(tokens), digest, id="r")
+        self.requests["r"] = SimpleNamespace(all_token_ids=tokens, lora_request=None), request
+        self.cache.on_new_request(request, [])
+        self.events.on_admitted(request, [self.group])
+        return request
 
-    def extent(self, sequence, first, stop, created=True):
-        extent = Extent(
-            self.group, first, [sequence.key(self.group, b) for b in range(first, stop)]
-        )
-        self.index.add(extent)
-        if created:
-            self.hooks.on_create(extent, sequence)
-        return extent
+    def start_write(self, request, first, stop):
+        write = self.cache.reserve(request, self.group, first, stop)
+        self.saver.on_create(write.extent, request)
+        return write
 
-    def put_on_disk(self, extent, on_disk=True):
-        extent.on_disk = on_disk
-        self.hooks.on_change(SimpleNamespace(extent=extent))
+    def find_file(self, request, first, stop):
+        keys = request.hashes[first:stop]
+        name = extent_name(0, first, len(keys), keys[-1])
+        self.cache.on_file_event(FileAdded(name, 0, 0, 0, first, 32, b"".join(keys), 0), 0)
+        return name
+
+    def store(self, request, first, stop):
+        write = self.start_write(request, first, stop)
+        name = self.find_file(request, first, stop)
+        self.cache.complete(write, ok=True)
+        return name
 
     def step(self):
         for event in msgspec.to_builtins(self.events.take()):
@@ -216,21 +225,19 @@ class Bench:
 
 def test_nothing_is_kept_of_extents_that_left_or_never_arrived():
     bench = Bench()
-    sequence = bench.request(models.prompt(64))
-    stored, dropped = bench.extent(sequence, 0, 2), bench.extent(sequence, 2, 4)
-    bench.put_on_disk(stored)
+    request = bench.request(models.prompt(64))
+    stored, dropped = bench.store(request, 0, 2), bench.start_write(request, 2, 4)
     assert bench.step() == 2
     assert not bench.events.behind
-    bench.put_on_disk(stored, False)
-    bench.index.remove(stored)
-    bench.index.remove(dropped)
+    bench.cache.on_file_event(FileDeleted(stored, 0, 0), 0)
+    bench.cache.complete(dropped, ok=False)
     assert bench.step() == 0
     assert not bench.events._records and not bench.events._due
 
 
 def test_a_request_describes_only_the_blocks_that_it_shares():
     bench, prompt = Bench(), models.prompt(64)
-    bench.put_on_disk(bench.extent(bench.request(prompt), 0, 4, created=False))
+    bench.find_file(bench.request(prompt), 0, 4)
     assert bench.step() == 4
     assert not bench.router.said["STORAGE"]
     bench.request(prompt[:32] + models.prompt(32, 1))
@@ -240,9 +247,9 @@ def test_a_request_describes_only_the_blocks_that_it_shares():
 
 def test_blocks_of_replaced_weights_are_withdrawn_until_those_return():
     bench, prompt = Bench(), models.prompt(64)
-    bench.put_on_disk(bench.extent(bench.request(prompt), 0, 4))
+    bench.store(bench.request(prompt), 0, 4)
     assert bench.step() == 4
-    bench.request(prompt, salt=b"new weights")
+    bench.request(prompt, digest=b"new weights")
     assert bench.step() == 0
     bench.request(prompt)
     assert bench.step() == 4
@@ -251,16 +258,16 @@ def test_blocks_of_replaced_weights_are_withdrawn_until_those_return():
 def test_a_backlog_is_spread_over_steps(monkeypatch):
     monkeypatch.setattr(module, "_BLOCKS_PER_STEP", 2)
     bench = Bench()
-    sequence = bench.request(models.prompt(64))
+    request = bench.request(models.prompt(64))
     for first in (0, 2):
-        bench.put_on_disk(bench.extent(sequence, first, first + 2))
+        bench.store(request, first, first + 2)
     assert (bench.step(), bench.events.behind) == (2, True)
     assert (bench.step(), bench.events.behind) == (4, False)
 
 
 def test_tokens_that_a_drafter_hashes_follow_each_block():
     bench, prompt = Bench(lookahead=1), models.prompt(50)
-    bench.put_on_disk(bench.extent(bench.request(prompt), 1, 3))
+    bench.store(bench.request(prompt), 1, 3)
     bench.step()
     said = bench.router.said["STORAGE"].values()
     assert [block["lookahead"] for block in said] == [[prompt[32]], [prompt[48]]]

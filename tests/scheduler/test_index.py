@@ -7,19 +7,21 @@ import sys
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strata_vllm.scheduler.index import Extent, Index
-from strata_vllm.scheduler.shape import Engine, Group, Sequence
+from strata_vllm.cache.engine import CacheGroup, EngineConfig
+from strata_vllm.cache.extent import READABLE, Extent
+from strata_vllm.cache.index import Index
+from strata_vllm.scheduler.request import Request
 
 GROUPS = [
-    Group(0, 2, 2),
-    Group(1, 1, 1, skipped_tokens=lambda tokens: max(0, tokens - 5)),
-    Group(2, 4, 4, skipped_tokens=lambda tokens: max(0, tokens - 1), offered_only=True),
+    CacheGroup(0, 2, 2),
+    CacheGroup(1, 1, 1, skipped_tokens=lambda tokens: max(0, tokens - 5)),
+    CacheGroup(2, 4, 4, skipped_tokens=lambda tokens: max(0, tokens - 1), recurrent=True),
 ]
 
 
-def sequence_of(tokens):
+def request_of(tokens):
     hashes = [hashlib.sha256(bytes(tokens[: n + 1])).digest() for n in range(len(tokens))]
-    return Sequence("id", hashes, len(tokens), salt=b"")
+    return Request(hashes, len(tokens), id="id", weights_digest=b"")
 
 
 @given(
@@ -31,18 +33,18 @@ def sequence_of(tokens):
     local=st.integers(0, 5),
 )
 def test_a_match_is_the_deepest_resume_that_every_group_can_serve(groups, runs, local):
-    index, stored, local = Index(Engine(groups, 4, 100, 100)), set(), local * 4
+    index, stored, local = Index(EngineConfig(groups, 4, 100, 100)), set(), local * 4
     for which, start, length, fork in runs:
-        group, other = groups[which % len(groups)], sequence_of([0] * fork + [1] * 200)
+        group, other = groups[which % len(groups)], request_of([0] * fork + [1] * 200)
         start = start // group.block_tokens
         keys = [other.key(group, block) for block in range(start, start + length)]
-        index.add(Extent(group, start, keys, on_disk=True))
+        index.add(Extent(group, start, keys, file=READABLE))
         stored |= {(group.id, key) for key in keys}
-    sequence = sequence_of([0] * 33)
+    request = request_of([0] * 33)
 
     def needed(tokens):
         return [
-            (group.id, sequence.key(group, block))
+            (group.id, request.key(group, block))
             for group in groups
             for block in range(
                 max(local // group.block_tokens, group.first_needed(tokens)),
@@ -51,7 +53,7 @@ def test_a_match_is_the_deepest_resume_that_every_group_can_serve(groups, runs, 
         ]
 
     deepest = max(tokens for tokens in range(local, 33, 4) if stored.issuperset(needed(tokens)))
-    match = index.match(sequence, local, 32)
+    match = index.match(request, local, 32)
     assert match.tokens == deepest
     loaded = [
         (extent.group.id, key)

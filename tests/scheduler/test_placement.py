@@ -10,10 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from strata_vllm.cache.engine import CacheGroup, EngineConfig
+from strata_vllm.cache.extent import DISK, DRAM, EvictionGroup
+from strata_vllm.cache.policies.history import History, Segment
 from strata_vllm.config import Settings
 from strata_vllm.protocol import (
     FileAdded,
-    FileRemoved,
+    FileDeleted,
     GroupSizes,
     Handshake,
     JobResult,
@@ -21,10 +24,8 @@ from strata_vllm.protocol import (
     Report,
     Write,
 )
-from strata_vllm.scheduler.history import History, Stretch
 from strata_vllm.scheduler.planner import Planner
-from strata_vllm.scheduler.policy import Run
-from strata_vllm.scheduler.shape import Engine, Group, Sequence
+from strata_vllm.scheduler.request import Offer, Request
 from strata_vllm.simulator.machine import Gpu
 
 BLOCK = 256
@@ -39,41 +40,50 @@ class Server:
     """A block takes one byte, so sizes are in blocks."""
 
     def __init__(self, dram, disk=0, placement="tiered", window=0, files=(), extent=2):
-        self.groups = [Group(0, BLOCK)]
+        self.groups = [CacheGroup(0, BLOCK)]
         if window:
-            self.groups.append(Group(1, BLOCK, skipped_tokens=lambda n: max(0, n - window * BLOCK)))
-        engine = Engine(self.groups, BLOCK, 1 << 20, 4 * BLOCK, prefix_caching=False)
+            self.groups.append(
+                CacheGroup(1, BLOCK, skipped_tokens=lambda n: max(0, n - window * BLOCK))
+            )
+        engine = EngineConfig(self.groups, BLOCK, 1 << 20, 4 * BLOCK, prefix_caching=False)
         costs = {group.id: GroupSizes(1, 1, 0, extent) for group in self.groups}
         self.files = {found.name: found for found in files}
         self.now, self.disk, self.hung, self.jobs = 1e9, "working", [], []
-        hello = Handshake(0, 0, dram, 1, disk, costs, list(files))
+        handshake = Handshake(0, 0, dram, 1, disk, costs, list(files))
         self.planner = Planner(
-            Settings(placement=placement), engine, Gpu(0), [hello], lambda: self.now
+            Settings(placement=placement), engine, Gpu(1 << 20, 0), [handshake], lambda: self.now
         )
-        self.tiers, self.counts = self.planner.tiers, self.planner.counts
+        self.cache, self.counts = self.planner.cache, self.planner.counts
 
     def serve(self, hashes, preempted=False):
         """Returns the blocks that hit."""
         self.now += 0.25
-        sequence = Sequence("id", hashes, len(hashes) * BLOCK + 1)
-        self.planner.arrive(sequence)
+        request = Request(hashes, len(hashes) * BLOCK + 1, id="id")
+        self.planner.on_new_request(request)
         for _ in range(1 + preempted):
-            while (offer := self.planner.lookup(sequence, 0, sequence.prompt_tokens)) is None:
-                self.now += 31
-                self.settle()
-            self.planner.admit(sequence, sequence.prompt_tokens, offer.tokens)
+            self.planner.on_preempted(request)
+            offer = self.admit(request)
+        for tokens in range(offer.tokens + 4 * BLOCK, request.prompt_tokens, 4 * BLOCK):
+            self.planner.on_scheduled(request, tokens)
             self.settle()
-            self.planner.admit(sequence, sequence.prompt_tokens, 0)
-        for tokens in range(offer.tokens + 4 * BLOCK, sequence.prompt_tokens, 4 * BLOCK):
-            self.planner.advance(sequence, tokens)
-            self.settle()
-        self.planner.finish(sequence, sequence.prompt_tokens)
+        self.planner.request_finished(request, request.prompt_tokens)
         self.settle()
         return offer.tokens // BLOCK
 
+    def admit(self, request):
+        planner, tokens = self.planner, request.prompt_tokens
+        while not isinstance(offer := planner.lookup(request, 0, tokens), Offer):
+            planner.on_not_admitted(request, offer)
+            self.now += 31
+            self.settle()
+        planner.update_state_after_alloc(request, offer, tokens, offer.tokens)
+        self.settle()
+        planner.on_run(request, tokens)
+        return offer
+
     def settle(self):
         while True:
-            plan, report = self.planner.plan(), Report()
+            plan, report = self.planner.build_plan(), Report()
             for name in plan.deletes:
                 self.files.pop(name, None)
             for name, used_at in plan.touches.items():
@@ -85,33 +95,33 @@ class Server:
                 self._answer(job, report)
             if not report:
                 return
-            self.planner.hear(report)
+            self.planner.update_from_output(report)
 
     def _answer(self, job, report):
         if isinstance(job, Load):
             assert all(read.name in self.files for read in job.reads)
         if not isinstance(job, Write):
-            report.done.append(JobResult(job.id))
+            report.results.append(JobResult(job.id))
         elif self.disk == "hung":
             self.hung.append(job)
         else:
-            report.done.append(JobResult(job.id, failed=self.disk == "failing"))
+            report.results.append(JobResult(job.id, failed=self.disk == "failing"))
             if self.disk == "working":
                 keys = b"".join(job.keys)
-                found = FileAdded(job.name, 0, job.group, job.start, 32, keys, job.used_at)
-                report.files.append(self.files.setdefault(job.name, found))
+                found = FileAdded(job.name, 0, 0, job.group, job.start, 32, keys, job.used_at)
+                report.file_events.append(self.files.setdefault(job.name, found))
 
     def lose(self, name):
         del self.files[name]
-        self.planner.hear(Report(files=[FileRemoved(name, 0)]))
+        self.planner.update_from_output(Report(file_events=[FileDeleted(name, 0, 0)]))
         self.settle()
 
     def stored(self, hashes, group=0):
-        return [bool(self.planner.index.get(self.groups[group], key)) for key in hashes]
+        return [bool(self.planner.cache.index.get(self.groups[group], key)) for key in hashes]
 
     def resume(self, hashes):
-        sequence = Sequence("id", hashes, len(hashes) * BLOCK, salt=b"")
-        return self.planner.index.match(sequence, 0, sequence.prompt_tokens).tokens // BLOCK
+        request = Request(hashes, len(hashes) * BLOCK, b"", id="id")
+        return self.planner.cache.index.match(request, 0, request.prompt_tokens).tokens // BLOCK
 
     def learn(self, turns=200):
         """Conversations go on, among one-off prompts that flush LRU, until that is learned."""
@@ -126,16 +136,17 @@ class Server:
         return hits
 
     def check_books(self):
-        room, extents = self.tiers.room, self.planner.index.by_name.values()
-        slots = self.tiers.free_slots + [slot for extent in extents for slot in extent.slots]
+        usage, extents = self.cache.usage, self.planner.cache.extents.values()
+        slots = self.cache._free_slots + [slot for extent in extents for slot in extent.slots]
         assert len(slots) == len(set(slots))
-        assert self.tiers.disk_used <= room.disk_bytes
+        assert usage.used[DISK] <= usage.capacity[DISK]
         assert {extent.name for extent in extents if extent.on_disk} == set(self.files)
         if not self.hung:
-            assert sorted(slots) == list(range(room.slots))
-            assert self.tiers.disk_used == sum(len(f.keys) // 32 for f in self.files.values())
+            assert sorted(slots) == list(range(usage.capacity[DRAM]))
+            assert usage.used[DRAM] == sum(len(extent.slots) for extent in extents)
+            assert usage.used[DISK] == sum(len(f.keys) // 32 for f in self.files.values())
             assert not any(extent.pins for extent in extents)
-            assert not self.planner.busy
+            assert not self.planner.has_work
 
 
 PLACEMENTS = st.sampled_from(["tiered", "flat"])
@@ -169,7 +180,7 @@ def test_slots_and_bytes_are_conserved(placement, dram, disk, window, learned, e
             for name in list(server.files)[:1]:
                 server.lose(name)
         elif event == "stop":
-            server.tiers.prepare_to_stop()
+            server.planner.on_shutdown()
             server.settle()
         elif isinstance(event, str):
             server.disk = event
@@ -212,14 +223,13 @@ def test_a_prompt_larger_than_the_cache_keeps_its_head():
 
 def test_a_head_is_kept_even_when_a_later_request_has_it():
     server, prompt = Server(32), fresh(50)
-    first, second = (Sequence(name, prompt, 50 * BLOCK + 1) for name in "ab")
-    server.planner.arrive(first)
-    server.planner.lookup(first, 0, first.prompt_tokens)
-    server.planner.admit(first, first.prompt_tokens, 0)
-    server.planner.advance(first, 32 * BLOCK)
+    first, second = (Request(prompt, 50 * BLOCK + 1, id=name) for name in "ab")
+    server.planner.on_new_request(first)
+    server.admit(first)
+    server.planner.on_scheduled(first, 32 * BLOCK)
     server.settle()
-    server.planner.arrive(second)
-    server.planner.finish(first, first.prompt_tokens)
+    server.planner.on_new_request(second)
+    server.planner.request_finished(first, first.prompt_tokens)
     server.settle()
     assert server.resume(prompt) == 32
 
@@ -244,10 +254,10 @@ def test_the_gate_drops_no_head_that_a_short_branch_had_last():
 def test_a_stop_writes_the_best_blocks_that_only_dram_has():
     server, favourite = Server(64, 128), fresh(24)
     server.learn()
-    for _ in range(3):
+    for _ in range(2):
         server.serve(favourite)
     assert Server(64, 128, files=server.files.values()).resume(favourite) == 0
-    server.tiers.prepare_to_stop()
+    server.planner.on_shutdown()
     server.settle()
     server.check_books()
     assert Server(64, 128, files=server.files.values()).resume(favourite) == 24
@@ -258,10 +268,13 @@ def test_an_extent_is_written_only_once_dram_has_all_of_it():
     first.serve(prompt)
     server = Server(64, 64, files=list(first.files.values()), extent=4)
     server.serve(prompt[:1])
-    (extent,) = server.planner.index.by_name.values()
-    assert server.tiers.prefetch(extent, 3, lambda ok: None)
-    server.planner.hear(Report(files=[FileRemoved(server.files.pop(extent.name).name, 0)]))
-    server.tiers.prepare_to_stop()
+    (extent,) = server.planner.cache.extents.values()
+    fill = server.cache.reserve_dram(extent, 3, None)
+    server.planner.update_from_output(
+        Report(file_events=[FileDeleted(server.files.pop(extent.name).name, 0, 0)])
+    )
+    server.planner.on_shutdown()
+    server.cache.complete(fill, ok=True)
     server.settle()
     assert [len(job.sources) for job in server.jobs if isinstance(job, Write)] == [4]
 
@@ -328,7 +341,7 @@ def test_a_preempted_request_is_not_a_return():
     server = Server(64)
     for _ in range(100):
         server.serve(fresh(8), preempted=True)
-    assert server.tiers.policy.typical_value == 0
+    assert server.cache.policy.order.typical_value == 0
 
 
 def test_flat_binds_a_block_to_one_medium():
@@ -337,7 +350,7 @@ def test_flat_binds_a_block_to_one_medium():
     writes = [job for job in server.jobs if isinstance(job, Write)]
     assert [key for job in writes for key in job.keys] == prompts[1] + prompts[2]
     assert all(job.from_gpu for job in writes)
-    assert not any(e.slots and e.on_disk for e in server.planner.index.by_name.values())
+    assert not any(e.slots and e.on_disk for e in server.planner.cache.extents.values())
 
 
 def test_flat_reclaims_the_idlest_conversation_from_both_media():
@@ -351,8 +364,6 @@ def test_flat_reclaims_the_idlest_conversation_from_both_media():
 @given(PLACEMENTS, st.sampled_from([(64, 0), (0, 64), (16, 64)]), st.randoms())
 def test_eviction_strands_no_prefix_without_its_window(placement, sizes, rng):
     server, talks = Server(*sizes, placement, window=3), [[] for _ in range(6)]
-    # A cut stops at an extent that is being written, as demoted ones are just before they leave.
-    server.tiers._is_cheap = lambda extent: True
     for turn in range(24):
         which = (turn + rng.randrange(3)) % 6
         talks[which] = fresh(rng.randint(1, 4), talks[which])
@@ -380,7 +391,7 @@ def test_emptying_a_hybrid_s_dram_leaves_its_files():
     server.planner.clear_dram()
     server.settle()
     assert set(server.files) == files != set()
-    assert len(server.tiers.free_slots) == 16
+    assert server.cache.usage.used[DRAM] == 0
 
 
 def test_history_stays_within_its_budget():
@@ -388,19 +399,19 @@ def test_history_stays_within_its_budget():
     history = History(budget_bytes=1 << 20)
     for number in range(10_000):
         samples = array("q", range(number << 40, (number << 40) + 20))
-        history.add(Stretch(samples, 1, 0, Run(number)))
+        history.add(Segment(samples, 1, 0, EvictionGroup(number)))
         history.trim()
     size, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert size < 1 << 20
-    assert [len(stretch.samples) for stretch in history.walk(samples[:4])] == [4]
+    assert [len(segment.samples) for segment in history.walk(samples[:4])] == [4]
 
 
 @pytest.mark.parametrize("in_a_step", [True, False])
 def test_a_neighbours_failed_load_empties_the_gpu_cache_if_a_step_used_it(in_a_step, monkeypatch):
     planner, emptied = Server(8).planner, []
-    monkeypatch.setattr(Gpu, "forget_all", lambda self: emptied.append(self), raising=False)
+    monkeypatch.setattr(Gpu, "evict_all", lambda self: emptied.append(self))
     if in_a_step:
-        planner.doubt_step()
+        planner.defer_saves()
     planner.reject_unverified()
     assert bool(emptied) == in_a_step

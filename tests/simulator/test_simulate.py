@@ -7,10 +7,10 @@ import pytest
 from typer.testing import CliRunner
 
 from benchmarks.placement import synthetic
+from strata_vllm.cache.policies.lru import LruPolicy
+from strata_vllm.cache.policies.tiered import TieredPolicy
 from strata_vllm.cli import app
 from strata_vllm.config import GIB, MIB, Settings
-from strata_vllm.scheduler.tiered import Tiered
-from strata_vllm.scheduler.tiers import Tiers
 from strata_vllm.simulator.machine import Machine
 from strata_vllm.simulator.model import token_bytes
 from strata_vllm.simulator.replay import Replay
@@ -158,6 +158,6 @@ def test_the_learned_order_beats_lru_or_matches_it(name, least_gain):
     trace = Trace(whole.requests[:1500], whole.block_tokens, whole.distinct_blocks)
     tiered, lru = (
         Replay(trace, Machine(131072, 1024 * BLOCK_BYTES), placement, Settings()).run().hit_rate
-        for placement in (Tiered, Tiers)
+        for placement in (TieredPolicy, LruPolicy)
     )
     assert tiered - lru > least_gain

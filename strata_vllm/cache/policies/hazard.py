@@ -8,10 +8,10 @@ _WIDTHS = np.diff(AGE_ENDS, prepend=0)
 _PRIOR_RETURNS = 8
 # Nearby ages lend a cell their evidence, half as much for each bucket between.
 _NEARBY = 0.5 ** abs(np.subtract.outer(range(len(AGE_ENDS)), range(len(AGE_ENDS))))
-# The duel remembers about this many rounds.
-_DUEL_KEEP = 0.5 ** (1 / 32)
+# The comparison with LRU has a half-life of 32 fits.
+_LEAD_DECAY = 0.5 ** (1 / 32)
 # The learned order has to win by this share of all reuse. A narrower lead is mostly chance.
-_DUEL_MARGIN = 0.02
+_LEAD_MARGIN = 0.02
 
 
 def fit_values(reused: np.ndarray, exposed: np.ndarray, pool: slice) -> np.ndarray:
@@ -35,24 +35,25 @@ def fit_values(reused: np.ndarray, exposed: np.ndarray, pool: slice) -> np.ndarr
     return (used.cumsum(2) / np.maximum((used / rate[:, None, :]).cumsum(2), 1e-300)).max(2)
 
 
-class Duel:
+class LruComparison:
     """Scores the learned order against LRU on traffic that it was not fitted to."""
 
     def __init__(self, capacity_tokens: int) -> None:
         self._capacity = capacity_tokens
         # By cell, how much more of it the learned order would keep than LRU would.
-        self._stakes: np.ndarray | float = 0.0
-        # The tokens that it has lately hit and LRU would not have, less the reverse and margin.
+        self._extra_kept: np.ndarray | float = 0.0
+        # The tokens that it has lately hit beyond LRU's, less the margin.
         self.lead = 0.0
 
-    def round(self, reused: np.ndarray, waiting: np.ndarray, values: np.ndarray) -> None:
-        """Settles the last round by the tokens reused since, and sets up the next."""
-        self.lead = self.lead * _DUEL_KEEP + float((reused * (self._stakes - _DUEL_MARGIN)).sum())
-        # What is evicted young is not there to be valuable later.
+    def update(self, reused: np.ndarray, waiting: np.ndarray, values: np.ndarray) -> None:
+        """Scores the last fit by the tokens reused since, and notes what this one would keep."""
+        gain = float((reused * (self._extra_kept - _LEAD_MARGIN)).sum())
+        self.lead = self.lead * _LEAD_DECAY + gain
+        # A cell counts as no better than a younger one, since tokens must survive that age first.
         order = np.argsort(-np.minimum.accumulate(values, axis=1), axis=None, kind="stable")
         kept = np.empty(values.size)
         kept[order] = self._kept(waiting.ravel()[order])
-        self._stakes = kept.reshape(values.shape) - self._kept(waiting.sum(0))
+        self._extra_kept = kept.reshape(values.shape) - self._kept(waiting.sum(0))
 
     def _kept(self, tokens: np.ndarray) -> np.ndarray:
         """The share of each that fits, taking them in turn."""

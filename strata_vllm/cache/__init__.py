@@ -1,0 +1,1 @@
+"""What is stored in DRAM and on disk. `CacheManager` changes it, and policies choose how."""

@@ -1,0 +1,1 @@
+"""Placement policies. They choose tiers and victims, and change no extent."""

@@ -1,0 +1,157 @@
+"""Answers vLLM's questions about a waiting request. Nothing here changes any state."""
+
+from strata_vllm.cache.engine import EngineConfig
+from strata_vllm.cache.extent import disk_bytes, total_blocks
+from strata_vllm.cache.index import Index, Match
+from strata_vllm.config import Settings
+from strata_vllm.scheduler import cohorts
+from strata_vllm.scheduler.costs import CostModel
+from strata_vllm.scheduler.gpu_pool import GpuPool
+from strata_vllm.scheduler.loads import Loads
+from strata_vllm.scheduler.polls import WorkerPolls
+from strata_vllm.scheduler.request import (
+    LOADING,
+    POLLING,
+    PREFILLING,
+    WAITING,
+    Offer,
+    Request,
+    RequestTable,
+    Wait,
+    WaitForCache,
+    WaitForLoad,
+    WaitForPoll,
+    WaitForPrefill,
+    WaitForRoom,
+    WaitForWeights,
+)
+
+# No request waits for another's work, or for room to load, for longer than this.
+_MAX_WAIT_S = 60.0
+
+
+class Lookup:
+    def __init__(
+        self,
+        settings: Settings,
+        engine: EngineConfig,
+        gpu: GpuPool,
+        index: Index,
+        requests: RequestTable,
+        polls: WorkerPolls,
+        loads: Loads,
+        costs: CostModel,
+    ) -> None:
+        self._coalesce, self._engine, self._gpu, self._index = settings.coalesce, engine, gpu, index
+        self._layerwise = settings.layerwise if engine.can_layerwise else "never"
+        self._requests, self._polls, self._loads, self._costs = requests, polls, loads, costs
+
+    def may_load_async(self, request: Request) -> bool:
+        """vLLM keeps such requests in a queue of their own, which stops at one that cannot load."""
+        tokens = request.stored_tokens
+        if not (tokens and request.may_load) or self._layerwise == "always":
+            return False
+        return not all(
+            self._gpu.is_cached(
+                group.id, request.block_hash(group, tokens // group.block_tokens - 1)
+            )
+            for group in self._engine.groups
+        )
+
+    def answer(
+        self, request: Request, local: int, tokens: int, fork_tokens: int, now: float
+    ) -> Offer | Wait:
+        """What to do beyond the `local` of its `tokens` that the GPU holds.
+
+        `fork_tokens` is where vLLM has seen the prompt leave a cached one, or 0.
+        """
+        if request.state is POLLING:
+            return WaitForPoll()
+        waited_s = now - (request.waiting_since or now)
+        may_wait = waited_s < _MAX_WAIT_S
+        # vLLM asks about every waiting request in every step, so this comes before any lookup.
+        if (wait := request.wait) is not None and self._continues(request, wait, local, may_wait):
+            return wait
+        miss = Offer(local, Match(local, [], local), fork_tokens=fork_tokens)
+        if not request.may_load:
+            return miss
+        # It waits for one check at a time, so that a stream of them cannot starve it.
+        if self._polls.weights_unknown and not isinstance(wait, WaitForWeights):
+            return WaitForWeights()
+        limit = self._engine.longest_hit(tokens)
+        match = self._worth_loading(request, local, limit, now)
+        if may_wait and (leader := self._find_leader(request, match)):
+            return leader
+        if any(span.pending for span in match.spans):
+            if waited_s < self._costs.read_timeout_s(match.tokens - local):
+                return WaitForCache()
+            match = self._worth_loading(request, local, limit, now, ready_only=True)
+        offer = Offer(local, match, fork_tokens=self._fork(request, match, fork_tokens))
+        if not match.spans:
+            return offer
+        if self._goes_layerwise(match, tokens):
+            return offer._replace(layerwise=True)
+        blocks, size = total_blocks(match.spans), disk_bytes(match.spans)
+        if self._loads.has_room(request, blocks, from_disk=size > 0):
+            return offer
+        last_read = next((span for span in reversed(match.spans) if span.disk_blocks), None)
+        return WaitForRoom(local, blocks, size, last_read) if may_wait else miss
+
+    def match(self, request: Request, local: int, limit: int, ready_only: bool = False) -> Match:
+        if request.weights_digest is None:
+            return Match(local, [], local)
+        return self._index.match(request, local, limit, ready_only)
+
+    def find_prefill(self, request: Request, match: Match) -> WaitForPrefill | None:
+        leaders = self._requests.of(PREFILLING, LOADING) if self._coalesce else ()
+        return cohorts.find_leader(self._engine, request, match.tokens, leaders)
+
+    def _continues(self, request: Request, wait: Wait, local: int, may_wait: bool) -> bool:
+        """Whether the last lookup's reason to wait surely still holds."""
+        if isinstance(wait, WaitForRoom):
+            # A prefetch can move it to the DRAM queue, and another request may bring its blocks.
+            read = wait.last_read
+            return (
+                may_wait
+                and wait.local_tokens == local
+                and read is not None
+                and read.stop > read.extent.dram_stop
+                and not self._loads.has_room(request, wait.blocks, from_disk=True)
+            )
+        if isinstance(wait, WaitForLoad):
+            return may_wait and wait.leader.state is LOADING
+        if isinstance(wait, WaitForPrefill):
+            return may_wait and cohorts.will_supply(self._engine, wait)
+        return isinstance(wait, WaitForWeights) and request.awaited_poll > self._polls.answered
+
+    def _worth_loading(
+        self, request: Request, local: int, limit: int, now: float, ready_only: bool = False
+    ) -> Match:
+        """The match, cut back to what DRAM holds if the rest is computed sooner than read."""
+        match = self.match(request, local, limit, ready_only)
+        if cold := [span for span in match.spans if span.disk_blocks and span.extent.on_disk]:
+            warm = min((s.stop - s.disk_blocks) * s.extent.group.block_tokens for s in cold)
+            if self._costs.disk_is_slower(cold, match.tokens - warm, now):
+                return self.match(request, local, warm, ready_only)
+        return match
+
+    def _find_leader(self, request: Request, match: Match) -> WaitForLoad | WaitForPrefill | None:
+        leaders = map(self._loads.leader_of, match.spans if self._coalesce else ())
+        if leader := next(filter(None, leaders), None):
+            return WaitForLoad(leader)
+        return self.find_prefill(request, match)
+
+    def _fork(self, request: Request, match: Match, vllm_fork: int) -> int:
+        """Where past its hit a hybrid model's request should leave a window or state for others."""
+        if match.full_attention_tokens > match.tokens:
+            return match.full_attention_tokens
+        if self._coalesce and self._engine.is_hybrid and vllm_fork <= match.tokens:
+            queued = self._requests.of(WAITING, POLLING)
+            return cohorts.next_fork(self._engine, request, match.tokens, queued)
+        return vllm_fork
+
+    def _goes_layerwise(self, match: Match, tokens: int) -> bool:
+        if self._layerwise != "auto":
+            return self._layerwise == "always"
+        alone = len(self._requests) == 1
+        return self._loads.fits_in_step(match.spans, tokens - match.tokens, alone)
