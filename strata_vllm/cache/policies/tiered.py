@@ -11,7 +11,8 @@ from strata_vllm.cache.policies.lru import LruPolicy, Placement
 _GATE = 1.5
 # An extent is kept in both tiers if it is worth this many times what the disk is evicting.
 _SECOND_COPY = 64
-# An extent that this many later requests have used is written, for replicas and against a crash.
+# An extent is hot once it has this many times the uses of what the disk is evicting. It then gets
+# a file in any case, so that replicas can hit it and a crash does not lose it.
 _HOT_HITS = 2
 # This share of DRAM, or two steps' blocks, is kept free or already written, so that no save waits
 # for a write. Those are second copies, so they take at most this share of both tiers.
@@ -36,6 +37,8 @@ class TieredPolicy(LruPolicy):
         )
         # The value of what the disk evicts, averaged over the last eighth of its size in writes.
         self._price = 0.0
+        # The hits that it had had, averaged likewise.
+        self._evicted_hits = 0.0
         two_steps = 2 * sum(engine.step_tokens // group.block_tokens + 1 for group in groups)
         self._direct_write_bytes = min(two_steps, engine.gpu_blocks // 2) * group.slot_bytes
         ready = min(max(two_steps, slots * _READY_SHARE), slots // 2, blocks * _READY_SHARE)
@@ -71,7 +74,8 @@ class TieredPolicy(LruPolicy):
 
     def writes_through(self, extent: Extent) -> bool:
         fits = extent.disk_bytes <= self._usage.free(DISK)
-        return fits or self.promotes(extent) or self._is_hot(extent)
+        hot = extent.hits >= _HOT_HITS * (self._evicted_hits + 1)
+        return fits or hot or self.promotes(extent)
 
     def demotions(self) -> Iterator[Extent]:
         if not self._demotions_due:
@@ -84,12 +88,6 @@ class TieredPolicy(LruPolicy):
                 ready += 0 if extent.eviction_group is self._growing else extent.held_bytes(DRAM)
                 if extent.awaits_write and not extent.writing:
                     yield extent
-
-    def _is_hot(self, extent: Extent) -> bool:
-        """Whether it has had many more hits than the files that it would evict."""
-        if extent.hits < _HOT_HITS or not (placement := super().place_on_disk(extent, None)):
-            return False
-        return all(extent.hits >= _HOT_HITS * (victim.hits + 1) for _, victim in placement.victims)
 
     def _dram_victims(self, incoming: Extent) -> Iterator[Extent]:
         """The order shifts after demotions are chosen, so a few unwritten extents are skipped."""
@@ -120,6 +118,7 @@ class TieredPolicy(LruPolicy):
         evicted = max(self.order.value(victim.eviction_group) for _, victim in placement.victims)
         weight = min(1, 8 * extent.disk_bytes / self._usage.capacity[DISK])
         self._price += (evicted - self._price) * weight
+        self._evicted_hits += (placement.victims[0][1].hits - self._evicted_hits) * weight
         group = extent.eviction_group
         if not extent.slots:  # DRAM had no room, so it has had no chance to be reused
             group.worth_writing = True
