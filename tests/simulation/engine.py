@@ -3,12 +3,11 @@
 import copy
 import functools
 import os
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import Future
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-import msgspec
 import numpy as np
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -20,19 +19,21 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.fault_tolerance.engine_core_sentinel import EngineCoreSentinel
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from strata_vllm.config import parse_settings
-from strata_vllm.protocol import BASE_MODEL, RankWeights
-from strata_vllm.worker.disk import ShardInfo
-from strata_vllm.worker.worker import Worker, slot_bytes
+from strata_vllm.device.pages import round_up
+from strata_vllm.metrics import METRICS
+from tests.simulation import internals
 from tests.simulation.late_device import LateDevice
-from tests.simulation.model import BLOCK, SHAPES, Pages, Truth
+from tests.simulation.model import BLOCK, SHAPES, Truth
+from tests.simulation.model_runner import ModelRunner
+from tests.simulation.runtime import enter_process
 
 MAX_TOKENS = 512
 _WRONG_TOKEN = 5
+_COUNTERS = {name for name, metric in METRICS.items() if metric.kind.__name__ == "Counter"}
 
 
 @dataclass
@@ -56,6 +57,19 @@ class Setup:
     token_s: float = 0.001
     fault_tolerance: bool = False
     running_resets: bool = False
+    # Engines on the one folder.
+    replicas: int = 1
+    # Whether random schedules damage and erase files, beside the faults that pass.
+    destroys_files: bool = True
+
+    @property
+    def shards(self):
+        return 1 if self.identical_ranks else self.ranks
+
+    @property
+    def slot_bytes(self):
+        groups = (group.kv_cache_specs.values() for group in SHAPES[self.shape])
+        return round_up(max(sum(spec.page_size_bytes for spec in specs) for specs in groups))
 
 
 @functools.cache
@@ -74,15 +88,40 @@ def _changed(original, **values):
     return changed
 
 
-class _Watch:
-    def __init__(self, engine, rank):
-        self._engine, self._rank, self._seen, self.revision = engine, rank, 0, 0
-
-    def changes(self, check_model):
-        if not check_model or self._seen == self._engine.weights:
-            return None
-        self._seen, self.revision = self._engine.weights, self.revision + 1
-        return RankWeights(self._rank, self.revision, {BASE_MODEL: bytes(self._seen)})
+def _config(setup, model, root):
+    base, _ = _base_config(model)
+    extra = {key: getattr(setup, key) for key in ("placement", "layerwise", "coalesce")}
+    extra["dram_size"] = setup.slots * setup.slot_bytes * setup.shards
+    extra["disk_size"] = setup.disk_bytes
+    if setup.disk_bytes:
+        extra["disk_path"] = [root / str(drive) for drive in range(setup.drives)]
+        extra |= {"chunk_size": "1MiB", "staging_size": f"{4 * setup.drives}MiB", "io": "posix"}
+    return _changed(
+        base,
+        kv_transfer_config=KVTransferConfig(
+            kv_connector="StrataConnector", kv_role="kv_both", kv_connector_extra_config=extra
+        ),
+        cache_config=_changed(
+            base.cache_config,
+            num_gpu_blocks=setup.gpu_blocks,
+            enable_prefix_caching=setup.prefix_caching,
+        ),
+        parallel_config=_changed(
+            base.parallel_config,
+            tensor_parallel_size=setup.ranks,
+            world_size=setup.ranks,
+            enable_fault_tolerance=setup.fault_tolerance,
+        ),
+        scheduler_config=_changed(
+            base.scheduler_config,
+            max_num_seqs=setup.max_requests,
+            max_num_batched_tokens=setup.step_tokens,
+            max_num_scheduled_tokens=setup.step_tokens,
+            long_prefill_token_threshold=setup.chunk_tokens,
+            async_scheduling=setup.overlap,
+            policy=setup.policy,
+        ),
+    )
 
 
 class Engine:
@@ -93,47 +132,43 @@ class Engine:
     model_executor = SimpleNamespace(is_sleeping=False, collective_rpc=lambda *_, **__: [])
     output_queue = SimpleNamespace(put_nowait=lambda message: None)
 
-    def __init__(self, setup, runtime, model, root):
-        self.setup, self._runtime, self.weights = setup, runtime, 0
-        extra = {key: getattr(setup, key) for key in ("placement", "layerwise", "coalesce")}
-        self.scheduler = self._scheduler(model, extra)
+    def __init__(self, setup, runtime, model, root, after_step):
+        enter_process(self)
+        self.setup, self._runtime, self._after_step = setup, runtime, after_step
+        self.weights, self.metrics = 0, Counter()
+        config = _config(setup, model, root)
+        cache = KVCacheConfig(setup.gpu_blocks, [], SHAPES[setup.shape], 0)
+        cache.kv_tp_replicas = setup.ranks // setup.shards
+        kind = AsyncScheduler if setup.overlap else Scheduler
+        self.scheduler = kind(config, cache, _base_config(model)[1], BLOCK, BLOCK)
+        self.pool = self.scheduler.kv_cache_manager.block_pool
         self.connector = self.scheduler.connector
+        # Metrics are taken only when a test reads them.
+        self._take_stats = self.connector.get_kv_connector_stats
+        self.connector.get_kv_connector_stats = lambda: None
         if setup.fault_tolerance:
             self.ft_sentinel = EngineCoreSentinel(self, self.scheduler.parallel_config)
-        if setup.disk_bytes:
-            extra["disk_path"] = [root / str(drive) for drive in range(setup.drives)]
-            extra |= {"chunk_size": "1MiB", "staging_size": f"{4 * setup.drives}MiB", "io": "posix"}
-        # Smaller than an operator may ask for, so that a few tiny extents fill it.
-        settings = msgspec.structs.replace(parse_settings(extra), disk_size=setup.disk_bytes)
         # Ranks wait for each other in every layer, so one stream stands for all their compute.
         self._device = LateDevice(runtime)
-        self._pages, self.workers = [], []
-        shared = os.memfd_create("slots") if setup.identical_ranks and setup.slots else -1
-        for rank in range(setup.ranks):
-            shard, shards = (0, 1) if setup.identical_ranks else (rank, setup.ranks)
-            pages = Pages(SHAPES[setup.shape], setup.gpu_blocks, shard)
-            blocks = dict.fromkeys(pages.maps, BLOCK)
-            shelf = ShardInfo("1" * 32, "model", shard, shards, shard == rank, blocks)
-            if shared >= 0:
-                os.ftruncate(shared, setup.slots * slot_bytes(pages.maps))
-            watch = _Watch(self, rank)
-            self._pages.append(pages)
-            self.workers.append(
-                Worker(settings, self._device, pages.maps, rank, shelf, watch, setup.slots, shared)
-            )
-        if shared >= 0:
-            os.close(shared)
-        hellos = {(0, rank): worker.handshake() for rank, worker in enumerate(self.workers)}
-        self.connector.set_xfer_handshake_metadata_pp_aware(hellos)
-        self.planner = self.connector._scheduler.planner
-        self.connector._collector = None  # so that the planner's counts add up
+        with open(os.memfd_create("slots"), "r+b", 0) as shared:
+            self.runners = [
+                ModelRunner(self, config, cache, self._device, rank, shared.fileno())
+                for rank in range(setup.ranks)
+            ]
+        self.connector.set_xfer_handshake_metadata_pp_aware(
+            {(0, rank): r.connector.get_handshake_metadata() for rank, r in enumerate(self.runners)}
+        )
         self._aggregator = KVOutputAggregator(setup.ranks)
         self._hasher = get_request_block_hasher(BLOCK, sha256)
         self._in_flight, self._failed_in_step, self._steps = deque(), -9, 0
+        self._active_at = runtime.now
         self.truths, self.answers, self.computed_tokens = {}, {}, 0
         self.aborted, self.taken_back = set(), 0
+        # Set to a list, to collect the workers' reports.
+        self.reports = None
 
-    def add(self, request_id, prompt, new_tokens, priority=0, **params):
+    def ask(self, prompt, new_tokens=1, priority=0, **params):
+        request_id = str(len(self.truths))
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **params)
         request = Request(
             request_id,
@@ -149,17 +184,73 @@ class Engine:
         self.scheduler.add_request(request)
         return request
 
+    def answered(self, request):
+        return self.answers[request.request_id] == self.truths[request.request_id].answer
+
+    def abort(self, request):
+        self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+        self.aborted.add(request)
+
+    def serve(self, prompt, new_tokens=1):
+        """Serves one request on an empty GPU cache, and returns the tokens loaded by tier."""
+        assert self.scheduler.reset_prefix_cache()
+        before = {tier: self.count("hit_tokens", tier) for tier in ("dram", "disk")}
+        request = self.ask(prompt, new_tokens)
+        self.run()
+        assert self.answered(request)
+        self.check_idle()
+        hits = {tier: self.count("hit_tokens", tier) - was for tier, was in before.items()}
+        return {} if request.has_failed_kv_load else {t: n for t, n in hits.items() if n}
+
+    def wait_for(self, request):
+        """Steps until it is answered, and returns the seconds since it arrived."""
+        self.step_until(request.is_finished)
+        assert self.answered(request)
+        return self._runtime.now - request.arrival_time
+
+    def count(self, name, label=""):
+        """A metric, as `/metrics` would show it."""
+        stats = self._take_stats()
+        for metric, values in stats.data.items() if stats else ():
+            for key, value in values.items():
+                self.metrics[metric, key] = (
+                    value + (metric in _COUNTERS) * self.metrics[metric, key]
+                )
+        return self.metrics[name, label]
+
+    def check_idle(self):
+        assert self.pool.get_num_free_blocks() == self.setup.gpu_blocks - 1, "GPU blocks leak"
+        assert not self.count("errors", "device"), "a thread raised"
+        internals.check_idle(self)
+
+    def begin_shutdown(self):
+        """As SIGTERM does: vLLM asks the connector for work, and steps while there is any."""
+        self.run_busy_loop, self.is_running = None, lambda: False
+        self.connector.has_pending_push_work()
+
     @property
     def busy(self):
         return bool(self._in_flight) or self.scheduler.has_requests()
 
     def step(self):
-        if self.scheduler.has_requests():
+        enter_process(self)
+        has_work = self.scheduler.has_requests()
+        if has_work:
             self._in_flight.append(self._execute(self._schedule()))
-            if self.setup.overlap and len(self._in_flight) < 2:
-                return
-        if self._in_flight:
+        if len(self._in_flight) > (has_work and self.setup.overlap):
             self._finish(*self._in_flight.popleft())
+        internals.check_conservation(self)
+        self._after_step()
+
+    def step_until(self, condition):
+        began = self._runtime.now
+        while not condition():
+            assert self.busy, "the engine has nothing more to do"
+            self.step()
+            assert self._runtime.now - began < 600, "a request or a job never ends"
+
+    def run(self):
+        self.step_until(lambda: not self.busy)
 
     def fail_step(self):
         """A peer dies, so the next step computes garbage. vLLM's own handler recovers."""
@@ -176,46 +267,11 @@ class Engine:
 
     def reset_running_requests(self):
         assert self.scheduler.reset_prefix_cache(reset_running_requests=True)
-        assert not len(self.scheduler.kv_cache_manager.block_pool.cached_block_hash_to_block)
+        assert not len(self.pool.cached_block_hash_to_block)
         assert not any(request.num_computed_tokens for request in self.scheduler.requests.values())
 
     def _send_abort_outputs(self, requests):
         self.aborted.update(requests)
-
-    def run(self):
-        began = self._runtime.now
-        while self.busy:
-            self.step()
-            assert self._runtime.now - began < 600, "a request or a job never ends"
-
-    def _scheduler(self, model, extra):
-        setup, (base, structured_outputs) = self.setup, _base_config(model)
-        config = _changed(
-            base,
-            kv_transfer_config=KVTransferConfig(
-                kv_connector="StrataConnector", kv_role="kv_both", kv_connector_extra_config=extra
-            ),
-            cache_config=_changed(
-                base.cache_config,
-                num_gpu_blocks=setup.gpu_blocks,
-                enable_prefix_caching=setup.prefix_caching,
-            ),
-            parallel_config=_changed(
-                base.parallel_config, enable_fault_tolerance=setup.fault_tolerance
-            ),
-            scheduler_config=_changed(
-                base.scheduler_config,
-                max_num_seqs=setup.max_requests,
-                max_num_batched_tokens=setup.step_tokens,
-                max_num_scheduled_tokens=setup.step_tokens,
-                long_prefill_token_threshold=setup.chunk_tokens,
-                async_scheduling=setup.overlap,
-                policy=setup.policy,
-            ),
-        )
-        cache = KVCacheConfig(setup.gpu_blocks, [], SHAPES[setup.shape], 0)
-        kind = AsyncScheduler if setup.overlap else Scheduler
-        return kind(config, cache, structured_outputs, BLOCK, BLOCK)
 
     def _schedule(self):
         """Counts the requests that get blocks for a step and are then left out of it."""
@@ -251,37 +307,31 @@ class Engine:
                     spoilt=spoilt,
                 )
             )
-        for worker in self.workers:
-            worker.begin(output.kv_connector_metadata)
-        for layer in range(len(self._pages[0].layers)) if batch else ():
-            for worker in self.workers:
-                if worker.loading_layerwise:
-                    worker.fence(layer)
-            self._device.compute.enqueue(functools.partial(self._layer, layer, batch))
+        # A full CUDA graph has no attention metadata, and calls no layer hooks.
+        decodes = output.total_num_scheduled_tokens == len(batch)
+        is_graph = decodes and self._runtime.rng.random() < 0.5
+        context = SimpleNamespace(attn_metadata=None if is_graph else {})
+        for runner in self.runners:
+            runner.pre_forward(output, context)
+        for number, layer in enumerate(self.runners[0].pages.layers) if batch else ():
+            for runner in () if is_graph else self.runners:
+                runner.connector.wait_for_layer_load(layer.name)
+            self._device.compute.enqueue(functools.partial(self._layer, number, batch))
+        if batch or output.kv_connector_metadata.jobs:
+            self._active_at = self._runtime.now
         # An engine that only waits is polled less and less often, to keep hangs cheap.
-        oldest = min((t.started_at for w in self.workers for t in w._open.values()), default=None)
-        idle_s = 0.004 + (self._runtime.now - (oldest or self._runtime.now)) / 2
+        idle_s = min(0.004 + (self._runtime.now - self._active_at) / 2, 1)
         busy_s = 0.002 + output.total_num_scheduled_tokens * self.setup.token_s
         self._runtime.sleep(busy_s if batch else idle_s)
-        results = []
-        for worker in self.workers:
-            worker.end_forward()
-            worker.start_saves()
-            received = worker.collect()
-            results.append(
-                KVConnectorOutput(
-                    finished_recving=received.finished,
-                    failed_recving=received.failed,
-                    invalid_block_ids=received.invalid_blocks,
-                    kv_connector_worker_meta=worker.report() or None,
-                )
-            )
+        results = [runner.post_forward(output, context) for runner in self.runners]
+        if self.reports is not None:
+            self.reports += [result.kv_connector_worker_meta for result in results]
         return output, batch, results, self._device.mark()
 
     def _layer(self, layer, batch):
         for work in batch:
-            for pages in self._pages:
-                pages.attend(layer, work)
+            for runner in self.runners:
+                runner.pages.attend(layer, work)
 
     def _finish(self, output, batch, results, computed):
         computed.complete()

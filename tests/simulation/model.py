@@ -1,13 +1,12 @@
 """A model whose every KV word says which prefix, position, layer and shard it belongs to."""
 
 import hashlib
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, MambaSpec, MLAAttentionSpec
-
-from strata_vllm.device.pages import PageMap
 
 BLOCK = 16
 WINDOW = 32
@@ -49,23 +48,29 @@ class Truth:
         self.answer = self.tokens[len(prompt) :][:new_tokens]
 
 
+class Layer(NamedTuple):
+    name: str
+    group: int
+    kv: np.ndarray
+    # Mixed into its KV, to tell it from that of other layers and shards.
+    mark: int
+
+
 class Pages:
     """One rank's GPU. A token's KV is its code, repeated to fill its share of the page."""
 
     def __init__(self, groups, blocks, shard):
-        self.layers, self.maps = [], {}
+        self.layers = []
         for number, group in enumerate(groups):
-            own = []
             for name, spec in group.kv_cache_specs.items():
                 kv = np.zeros((blocks, BLOCK, spec.page_size_bytes // BLOCK // 8), np.int64)
                 mark = int.from_bytes(hashlib.sha256(f"{name} {shard}".encode()).digest()[:7])
-                self.layers.append((number, name.partition(".")[0], kv, mark))
-                own.append((kv.ctypes.data, kv.strides[0], kv.strides[0]))
-            self.maps[number] = PageMap.of(own)
+                self.layers.append(Layer(name, number, kv, mark))
 
     def attend(self, layer, work):
         """Wrong KV spoils the request's new KV in this and later layers, and its next token."""
-        group, kind, kv, mark = self.layers[layer]
+        name, group, kv, mark = self.layers[layer]
+        kind = name.partition(".")[0]
         table, codes, start, stop = work.tables[group], work.truth.codes, work.start, work.stop
         if kind == "mamba":
             if start and (kv[table[(start - 1) // BLOCK]] != codes[start - 1] ^ mark).any():

@@ -23,11 +23,6 @@ def clear(world, before=math.inf, finish=True, drives=slice(None)):
         folder.finish_erasures()
 
 
-def idle_for(world, seconds):
-    world.engine.run()
-    world.runtime.sleep(seconds)
-
-
 def cached_tokens(world, tokens):
     """From the GPU and from Strata, for a request that stores nothing."""
     before = world.engine.computed_tokens
@@ -60,7 +55,7 @@ def test_nothing_comes_back(llama, how):
     had_files = 0
     for seed in range(120):
         setup = random_setup(random.Random(seed))
-        setup.disk_bytes = setup.disk_bytes or 2_000_000
+        setup.disk_bytes, setup.replicas = setup.disk_bytes or 2_000_000, 1
         with open_world(llama, setup, seed) as world:
             prompts = interrupted_traffic(world)
             had_files += bool(world.disk.files())
@@ -69,10 +64,9 @@ def test_nothing_comes_back(llama, how):
             else:
                 clear(world, finish=how == "clear")
             if seed % 3 == 0:  # a stop, before the news can have arrived
-                world.engine.planner.tiers.prepare_to_stop()
-                world.engine.planner.tiers.tick()
-            idle_for(world, 2)
-            world.check_books()
+                world.engine.begin_shutdown()
+            world.idle_for(2)
+            world.engine.check_idle()
             if seed % 2:
                 world.restart()
             assert [max(0, cached_tokens(world, tokens)) for tokens in prompts] == [0, 0, 0]
@@ -92,21 +86,21 @@ def world(llama):
 def test_what_is_sent_afterwards_is_stored_again(world, how):
     if how == "clear":
         clear(world)
-        idle_for(world, 2)
+        world.idle_for(2)
     else:
         world.engine.scheduler.reset_prefix_cache(reset_connector=True)
     assert world.serve(DOCUMENT) == {}
-    idle_for(world, 2)
+    world.idle_for(2)
     assert world.serve(DOCUMENT) == {"dram": STORED}
     world.restart()
     assert world.serve(DOCUMENT) == {"disk": STORED}
 
 
 def test_an_erasure_by_age_keeps_what_was_used_since(world):
-    idle_for(world, 100)
+    world.idle_for(100)
     world.serve(recent := prompt(161, 1))
     clear(world, before=world.runtime.now - 50)
-    idle_for(world, 2)
+    world.idle_for(2)
     assert cached_tokens(world, DOCUMENT) == 0
     assert world.serve(recent) == {"dram": STORED}
     world.restart()
@@ -116,7 +110,7 @@ def test_an_erasure_by_age_keeps_what_was_used_since(world):
 def test_a_drive_that_was_not_cleared_keeps_its_files(world):
     world.serve(other := prompt(161, 1))
     clear(world, drives=slice(1))
-    idle_for(world, 2)
+    world.idle_for(2)
     hits = [cached_tokens(world, tokens) for tokens in (DOCUMENT, other)]
     assert sorted(hits) == [0, STORED]
 
@@ -130,8 +124,8 @@ def test_a_request_that_was_queued_in_a_pause_is_erased_too(world, how):
         clear(world)
     else:
         scheduler.reset_prefix_cache(reset_connector=True)
-    idle_for(world, 2)
+    world.idle_for(2)
     scheduler.set_pause_state(PauseState.UNPAUSED)
-    idle_for(world, 2)
+    world.idle_for(2)
     assert world.answered(request)
     assert cached_tokens(world, queued) == 0

@@ -1,6 +1,7 @@
 """Requests that are queued when the weights may have changed."""
 
 from harness.models import prompt
+from tests.simulation import internals
 from tests.simulation.engine import Setup
 from tests.simulation.world import open_world
 
@@ -13,7 +14,7 @@ def test_a_queued_request_takes_no_hit_of_the_old_weights(llama):
         engine = world.engine
         engine.weights += 1
         request = world.ask(DOCUMENT)
-        engine.planner.doubt_weights()
+        internals.request_weight_check(engine)
 
         engine.run()
 
@@ -25,7 +26,7 @@ def test_a_check_in_every_step_starves_no_request(llama):
         request = world.ask(DOCUMENT)
 
         for _ in range(20):
-            world.engine.planner.doubt_weights()
+            internals.request_weight_check(world.engine)
             world.engine.step()
 
         assert world.answered(request)

@@ -9,6 +9,7 @@ from vllm.v1.request import RequestStatus
 
 from harness.models import prompt
 from tests.simulation.engine import Setup
+from tests.simulation.faulty_disk import SLOW
 from tests.simulation.model import SHAPES
 from tests.simulation.world import open_world, random_setup, run_seed
 
@@ -49,7 +50,7 @@ def test_the_engine_outlives_a_failed_step(llama, monkeypatch, policy, overlap, 
         world.engine.run()
         assert world.answered(request) == (policy == "recompute")
         assert world.count("dropped_blocks", "failed_step")
-        world.check_books()
+        world.engine.check_idle()
         world.serve(DOCUMENT)
         world.restart()
         assert world.serve(DOCUMENT) == {"disk": 320}
@@ -67,7 +68,7 @@ def test_a_state_that_a_cancelled_load_never_brought_is_not_cached(llama):
         scheduler._preempt_request(twin, 0, drop_stale_output=True)
         pool = scheduler.kv_cache_manager.block_pool
         pool.evict_blocks(set(range(len(pool.blocks))))
-        world.disk.trouble = "slow"
+        world.disk.fault = SLOW
         world.step_until(lambda: twin.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
         assert twin.num_computed_tokens == 128
         scheduler.finish_requests(twin.request_id, RequestStatus.FINISHED_ABORTED)
@@ -104,7 +105,7 @@ def test_a_reset_discards_a_load_whose_request_has_found_no_room_to_run(llama):
         world.engine.run()
         assert world.answered(request)
         assert world.engine.computed_tokens == 2 * len(DOCUMENT)
-        world.check_books()
+        world.engine.check_idle()
 
 
 def test_a_failed_load_does_not_wait_ahead_of_the_one_whose_blocks_it_needs(llama):
@@ -124,4 +125,4 @@ def test_a_failed_load_does_not_wait_ahead_of_the_one_whose_blocks_it_needs(llam
         world.engine.run()
         assert [request.has_failed_kv_load for request in requests] == [True, False]
         assert all(map(world.answered, requests))
-        world.check_books()
+        world.engine.check_idle()

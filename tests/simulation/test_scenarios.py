@@ -1,44 +1,13 @@
 """Chosen schedules. Times are on the simulation's clock, so they are the same on any machine."""
 
-import contextlib
-
 import pytest
 from vllm.v1.request import RequestStatus
 
 from harness.models import prompt
 from strata_vllm.worker.drive import RETRY_S
-from tests.simulation.engine import Setup
+from tests.simulation.conftest import DOCUMENT, PARKED, STORED
+from tests.simulation.faulty_disk import FAILING, FULL, HUNG, SLOW
 from tests.simulation.model import SHAPES
-from tests.simulation.world import open_world
-
-DISK = 50_000_000
-DOCUMENT = prompt(321)
-STORED = 320
-PARKED = RequestStatus.WAITING_FOR_REMOTE_KVS
-
-
-@pytest.fixture
-def start(llama):
-    with contextlib.ExitStack() as stack:
-
-        def start(**setup):
-            setup = {"gpu_blocks": 256, "slots": 256, "disk_bytes": DISK} | setup
-            return stack.enter_context(open_world(llama, Setup(**setup)))
-
-        yield start
-
-
-@pytest.fixture
-def on_disk(start):
-    """A server that has just started, with the document on its disk."""
-
-    def on_disk(**setup):
-        world = start(**setup)
-        world.serve(DOCUMENT)
-        world.restart()
-        return world
-
-    return on_disk
 
 
 def spoil_pages(path):
@@ -131,7 +100,7 @@ def test_a_lost_leader_strands_nobody(on_disk, fate):
     world.engine.run()
     assert all(map(world.answered, followers))
     assert world.runtime.now - began < 5  # far from the limit on waiting
-    world.check_books()
+    world.engine.check_idle()
 
 
 @pytest.mark.parametrize(
@@ -151,7 +120,7 @@ def test_a_short_request_does_not_wait_behind_the_disk(on_disk):
     world = on_disk()
     world.serve(prompt(40, 1))
     world.engine.scheduler.reset_prefix_cache()
-    world.disk.trouble = "slow"
+    world.disk.fault = SLOW
     long, short = world.ask(DOCUMENT), world.ask(prompt(40, 1))
     world.step_until(short.is_finished)
     assert world.count("hit_tokens", "dram") == 32
@@ -200,17 +169,17 @@ def test_restores_that_compete_for_a_small_pool_all_finish(start):
     world.engine.run()
     assert all(map(world.answered, requests))
     assert sum(request.num_preemptions for request in requests) > 0
-    world.check_books()
+    world.engine.check_idle()
 
 
 def test_a_disk_slower_than_prefill_is_left_alone_and_tried_again(on_disk):
     world = on_disk(slots=0, token_s=1e-4)
     world.serve(prompt(400, 1))
-    world.disk.trouble = "slow"
+    world.disk.fault = SLOW
     hits = [world.serve(DOCUMENT) for _ in range(8)]
     assert hits[0] == {"disk": STORED}
     assert hits[-1] == {}
-    world.disk.trouble = None
+    world.disk.fault = None
     world.runtime.sleep(31)
     assert world.serve(DOCUMENT) == {"disk": STORED}
 
@@ -220,7 +189,7 @@ def test_a_load_is_abandoned_once_the_disk_proves_too_slow(start):
     world.serve(prompt(481))
     world.restart()
     world.serve(prompt(400, 1))
-    world.disk.trouble, began = "slow", world.runtime.now
+    world.disk.fault, began = SLOW, world.runtime.now
     request = world.ask(prompt(481))
     world.step_until(request.is_finished)
     assert request.has_failed_kv_load
@@ -242,11 +211,11 @@ def test_damage_costs_a_recompute_and_is_stored_again(on_disk, layerwise, ranks)
 @pytest.mark.parametrize("layerwise", ["always", "never"])
 def test_a_hung_disk_is_taken_out_while_dram_goes_on(on_disk, layerwise):
     world = on_disk(layerwise=layerwise, ranks=2)
-    world.disk.trouble = "hung"
+    world.disk.fault = HUNG
     assert world.serve(DOCUMENT) == {}
     assert world.count("errors", "hung_disk") == 2
     assert world.serve(DOCUMENT) == {"dram": STORED}
-    world.disk.trouble = None
+    world.disk.fault = None
     world.runtime.sleep(RETRY_S + 1)
     world.serve(prompt(100, 1))
     world.serve(prompt(100, 2))
@@ -254,14 +223,14 @@ def test_a_hung_disk_is_taken_out_while_dram_goes_on(on_disk, layerwise):
     assert world.serve(prompt(100, 2)) == {"disk": 96}
 
 
-@pytest.mark.parametrize("trouble", ["full", "failing", "hung"])
-def test_with_no_writes_every_request_ends_and_dram_serves(start, trouble):
+@pytest.mark.parametrize("fault", [FULL, FAILING, HUNG], ids=["full", "failing", "hung"])
+def test_with_no_writes_every_request_ends_and_dram_serves(start, fault):
     world = start()
-    world.disk.trouble = trouble
+    world.disk.fault = fault
     requests = [world.ask(prompt(40, seed)) for seed in range(100)]
     world.engine.run()
     assert all(map(world.answered, requests))
-    assert world.count("errors", "hung_disk" if trouble == "hung" else "write_error") >= 1
+    assert world.count("errors", "hung_disk" if fault is HUNG else "write_error") >= 1
     assert not world.disk.files()
     assert world.serve(prompt(40, 99)) == {"dram": 32}
 
@@ -273,7 +242,7 @@ def test_lookups_that_load_nothing_leave_no_pins(on_disk):
         world.engine.connector.get_num_new_matched_tokens(request, 0)
     world.engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
     world.engine.run()
-    world.check_books()
+    world.engine.check_idle()
 
 
 @pytest.mark.parametrize(("limit", "hit"), [(0, 0), (100, 96), ("100", 0), (-1, 0)])
@@ -311,3 +280,62 @@ def test_equal_drives_take_turns(start):
     assert (on_first, len(world.disk.files())) == (5, 10)
     world.restart()
     assert world.serve(DOCUMENT) == {"disk": STORED}
+
+
+def test_a_prefix_that_the_gpu_holds_does_not_block_a_load_behind_it(on_disk):
+    world, system_prompt = on_disk(max_requests=1, step_tokens=64), prompt(64, 2)
+    world.serve(system_prompt + prompt(5, 3))
+    prefill = world.ask(prompt(400, 1))
+    world.ask(system_prompt + prompt(5, 4))
+    restore = world.ask(DOCUMENT)
+    world.step_until(lambda: restore.num_computed_tokens)
+    assert restore.status == PARKED
+    assert prefill.num_computed_tokens <= 128
+
+
+@pytest.mark.parametrize("past_a_block", [1, 2, 3])
+@pytest.mark.parametrize("shape", ["window", "mamba"])
+def test_a_hybrid_s_next_turn_hits_when_the_template_drops_tokens(start, shape, past_a_block):
+    """Reasoning templates end a prompt with tokens that the next turn's history lacks."""
+    world, first_turn = start(shape=shape), prompt(160 + past_a_block)
+    world.serve(first_turn, 40)
+    assert world.serve(first_turn[:-4] + prompt(60, 1)) == {"dram": 144}
+
+
+def loads_in_the_background(world, tokens):
+    before = world.count("hit_tokens", "dram") + world.count("hit_tokens", "disk")
+    assert world.engine.scheduler.reset_prefix_cache()
+    request = world.ask(tokens)
+    world.step_until(lambda: request.num_computed_tokens)
+    parked = request.status == PARKED
+    world.engine.run()
+    assert world.count("hit_tokens", "dram") + world.count("hit_tokens", "disk") > before
+    return parked
+
+
+def test_auto_loads_layer_by_layer_from_dram(start):
+    world = start()
+    world.serve(DOCUMENT)
+    assert not loads_in_the_background(world, DOCUMENT)
+
+
+def test_auto_loads_in_the_background_from_a_disk_that_has_not_been_timed(on_disk):
+    assert loads_in_the_background(on_disk(), DOCUMENT)
+
+
+def test_auto_hides_a_slow_load_only_behind_enough_compute(on_disk):
+    world = on_disk(slots=0, token_s=0.01)
+    world.serve(prompt(400, 1))
+    world.disk.fault = SLOW
+    assert [world.serve(DOCUMENT) for _ in range(3)] == [{"disk": STORED}] * 3
+    assert loads_in_the_background(world, DOCUMENT)
+    assert not loads_in_the_background(world, DOCUMENT + prompt(150, 2))
+
+
+def test_a_long_answer_reaches_the_disk_before_it_ends(start):
+    """It is shorter than an extent, so only the time limit on an open extent stores it."""
+    world = start(token_s=0.5)
+    request = world.ask(prompt(20), 200)
+    world.step_until(lambda: request.num_output_tokens >= 160)
+    world.restart()
+    assert world.serve(list(request.all_token_ids)).get("disk", 0) >= 96

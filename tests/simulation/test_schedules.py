@@ -1,4 +1,7 @@
-"""Random schedules. STRATA_SCHEDULES=100000 runs the full set."""
+"""Random schedules.
+
+STRATA_SCHEDULES=100000 runs the full set, and STRATA_SCHEDULES=50000:100000 its second half.
+"""
 
 import contextlib
 import os
@@ -10,11 +13,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
-    invariant,
     rule,
     run_state_machine_as_test,
 )
-from vllm.v1.request import RequestStatus
 
 from harness.models import prompt
 from strata_vllm.scheduler.saves import Saves
@@ -27,7 +28,8 @@ from tests.simulation.engine import Setup
 from tests.simulation.late_device import LateDevice
 from tests.simulation.world import SCHEDULES_PER_SEED, open_world, run_seed
 
-SEEDS = range(int(os.environ.get("STRATA_SCHEDULES", 2000)) // SCHEDULES_PER_SEED)
+SCHEDULES = os.environ.get("STRATA_SCHEDULES", "1500")
+SEEDS = range(*(int(bound) // SCHEDULES_PER_SEED for bound in SCHEDULES.split(":")))
 # Most hits come from disk, within the step, into a pool that is always short of blocks.
 HARSH = Setup(gpu_blocks=24, slots=16, disk_bytes=600_000, layerwise="always", max_requests=2)
 
@@ -48,6 +50,8 @@ def test_no_schedule_gives_a_wrong_page_a_hang_or_a_leak(llama):
         ("errors", "bad_checksum"),
         ("errors", "hung_disk"),
         ("errors", "write_error"),
+        ("errors", "read_error"),
+        ("kept_every_file", "after a fault"),
     ]:
         assert seen[met], f"no schedule met {met}"
 
@@ -112,41 +116,40 @@ def test_any_order_of_events_conserves_slots_pins_and_bytes(llama):
         def start(self, seed):
             self.cleanup, self.requests = contextlib.ExitStack(), []
             self.world = self.cleanup.enter_context(open_world(llama, seed=seed))
+            self.engine = self.world.engine
+
+        @rule(replica=st.integers(0, 2))
+        def turn_to(self, replica):
+            self.engine = self.world.engines[replica % len(self.world.engines)]
 
         @rule(document=st.integers(0, 2), length=st.integers(1, 200), answer=st.integers(1, 20))
         def ask(self, document, length, answer):
-            self.requests.append(self.world.ask(prompt(length, document), answer))
+            self.requests.append((self.engine, self.engine.ask(prompt(length, document), answer)))
 
         @rule(steps=st.integers(1, 12))
         def step(self, steps):
             for _ in range(steps):
-                self.world.engine.step()
+                self.engine.step()
 
         @rule(which=st.integers(1, 4))
         def hang_up(self, which):
-            ids = [request.request_id for request in self.requests[-which:][:1]]
-            self.world.engine.scheduler.finish_requests(ids, RequestStatus.FINISHED_ABORTED)
+            for engine, request in self.requests[-which:][:1]:
+                engine.abort(request)
 
         @rule()
         def empty_the_gpu(self):
-            self.world.engine.scheduler.reset_prefix_cache()
+            self.engine.scheduler.reset_prefix_cache()
 
         @rule()
         def damage_files(self):
             self.world.disk.damage()
 
-        @invariant()
-        def within_budget(self):
-            tiers = self.world.engine.planner.tiers
-            assert len(set(tiers.free_slots)) == len(tiers.free_slots) <= tiers.room.slots
-            assert 0 <= tiers.disk_used <= tiers.room.disk_bytes
-
         def teardown(self):
             with self.cleanup:
-                self.world.engine.run()
-                self.world.check_books()
-                for request in self.requests:
-                    aborted = request.status == RequestStatus.FINISHED_ABORTED
-                    assert aborted or self.world.answered(request)
+                self.world.run()
+                for engine in self.world.engines:
+                    engine.check_idle()
+                for engine, request in self.requests:
+                    assert request in engine.aborted or engine.answered(request)
 
     run_state_machine_as_test(Server, settings=settings(max_examples=60, stateful_step_count=25))

@@ -1,4 +1,4 @@
-"""Random setups, random schedules on them, and what must hold after each."""
+"""One to three engines on one folder, random schedules on them, and what must always hold."""
 
 import contextlib
 import functools
@@ -8,144 +8,159 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from vllm.v1.request import RequestStatus
 
-from strata_vllm.scheduler import cohorts, planner
 from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES
-from strata_vllm.vllm_compat import scheduler as adapter
+from tests.simulation import internals
 from tests.simulation.engine import Engine, Setup
 from tests.simulation.faulty_disk import FaultyDisk
-from tests.simulation.model import BLOCK, SHAPES
+from tests.simulation.model import SHAPES
 from tests.simulation.runtime import Runtime
 
 SCHEDULES_PER_SEED = 25
 
 
 class World:
+    """`ask`, `serve` and the like go to the first engine."""
+
     def __init__(self, setup, rng, model, root, patch):
         self.setup, self.rng, self._model, self.root = setup, rng, model, root
         self.runtime = Runtime(rng)
         self.runtime.install(patch)
-        self.disk = FaultyDisk(self.runtime, root, patch)
-        clocked = functools.partial(planner.Planner, clock=lambda: self.runtime.now)
-        patch.setattr(adapter, "Planner", clocked)
-        patch.setattr(cohorts, "LEAST_SHARED_TOKENS", 2 * BLOCK)
-        self.seen, self._requests, self._histories = Counter(), 0, []
-        self.engine = Engine(setup, self.runtime, model, root)
+        self.disk = FaultyDisk(self.runtime, root, setup.shards, patch)
+        internals.install(patch, clock=lambda: self.runtime.now)
+        self.seen, self._histories = Counter(), []
+        # Until a file is damaged or erased, or the disk comes near its budget.
+        self._keeps_every_file = True
+        self.engines = [self._start() for _ in range(setup.replicas)]
+
+    @property
+    def engine(self):
+        return self.engines[0]
 
     def ask(self, prompt, new_tokens=1, **params):
-        self._requests += 1
-        return self.engine.add(str(self._requests), prompt, new_tokens, **params)
+        return self.engine.ask(prompt, new_tokens, **params)
 
     def serve(self, prompt, new_tokens=1):
-        """Serves one request on an empty GPU cache, and returns the tokens loaded by tier."""
-        assert self.engine.scheduler.reset_prefix_cache()
-        before = {tier: self.count("hit_tokens", tier) for tier in ("dram", "disk")}
-        request = self.ask(prompt, new_tokens)
-        self.engine.run()
-        assert self.answered(request)
-        self.check_books()
-        hits = {tier: self.count("hit_tokens", tier) - was for tier, was in before.items()}
-        return {} if request.has_failed_kv_load else {t: n for t, n in hits.items() if n}
+        return self.engine.serve(prompt, new_tokens)
 
     def answered(self, request):
-        engine = self.engine
-        return engine.answers[request.request_id] == engine.truths[request.request_id].answer
+        return self.engine.answered(request)
 
     def count(self, name, label=""):
-        return self.engine.planner.counts.get((name, label), 0)
+        return self.engine.count(name, label)
 
     def step_until(self, condition):
-        while not condition():
-            assert self.engine.busy, "the engine has nothing more to do"
-            self.engine.step()
+        self.engine.step_until(condition)
 
-    def restart(self):
-        self.tally()
-        self.runtime.kill_threads()
-        self.engine = Engine(self.setup, self.runtime, self._model, self.root)
+    def run(self):
+        """Until every engine is idle."""
+        self.runtime.together([engine.run for engine in self.engines])
 
-    def tally(self):
-        self.seen.update({key: n for key, n in self.engine.planner.counts.items() if n})
-        self.engine.planner.counts.clear()
+    def idle_for(self, seconds):
+        self.run()
+        self.runtime.sleep(seconds)
+
+    def restart(self, replica=0):
+        """As after SIGKILL. The other engines go on."""
+        self.tally(self.engines[replica])
+        self.runtime.kill(self.engines[replica])
+        self.engines[replica] = self._start()
+
+    def tally(self, engine):
+        engine.count("errors")
+        self.seen += engine.metrics
 
     def run_schedule(self):
-        """A few overlapping requests, with hang-ups and faults between their steps."""
-        rng = self.rng
+        """A few overlapping requests, each to some of the engines, with hang-ups and faults."""
+        rng, replicas = self.rng, range(self.setup.replicas)
         self._between_schedules()
-        engine, requests, aborted = self.engine, [], self.engine.aborted
         # Long answers outgrow a small pool, and are preempted.
         lengths = (18, 34, 50) if rng.random() < 0.06 else (1, 1, 1, 2, 2, 3, 3, 18)
+        work = {}
         for _ in range(rng.randint(1, 4)):
-            requests.append(self._random_request(rng.choice(lengths)))
+            prompt = self._random_prompt()
+            for replica in rng.sample(replicas, rng.randint(1, len(replicas))):
+                # Replicas get one prefix with different ends, so that their extents overlap.
+                more = rng.choice((0, 0, 20, 40)) if work else 0
+                work.setdefault(replica, []).append(
+                    (self._extended(prompt, more), rng.choice(lengths))
+                )
+        self.runtime.together([functools.partial(self._drive, *item) for item in work.items()])
+        if self._keeps_every_file:
+            assert not self.disk.lost, f"files are lost to a fault that passes: {self.disk.lost}"
+            self.seen["kept_every_file", "after a fault" if self.disk.fault else ""] += 1
+
+    def _start(self):
+        return Engine(self.setup, self.runtime, self._model, self.root, self._check_disk_budget)
+
+    def _check_disk_budget(self):
+        if self.disk.has_grown:
+            self.disk.has_grown, used = False, self.disk.used_bytes()
+            assert used <= self.setup.disk_bytes, "the disk is over budget"
+            budget = self.setup.disk_bytes - self.setup.drives * FOLDER_OVERHEAD_BYTES
+            self._keeps_every_file &= used < budget / 4
+
+    def _drive(self, replica, work):
+        rng, engine, requests = self.rng, self.engines[replica], []
+        for prompt, new_tokens in work:
+            params = rng.choices(
+                [{}, {"skip_reading_prefix_cache": True}, _store_at_most(rng.choice((0, 40)))],
+                (30, 1, 1),
+            )[0]
+            requests.append(engine.ask(prompt, new_tokens, rng.randrange(3), **params))
             for _ in range(rng.choice((0, 0, 0, 1, 2, 4))):
                 engine.step()
             if rng.random() < 0.15:
                 victim = rng.choice(requests)
                 self.seen["aborted", victim.status.name] += 1
-                engine.scheduler.finish_requests(victim.request_id, RequestStatus.FINISHED_ABORTED)
-                aborted.add(victim)
+                engine.abort(victim)
             if self.setup.running_resets and rng.random() < 0.3:
                 self.seen.update(("reset", request.status.name) for request in requests)
                 engine.reset_running_requests()
             if self.setup.fault_tolerance and rng.random() < 0.2:
                 engine.fail_step()
         if rng.random() < 0.01:
-            self.restart()
+            self.restart(replica)
             return
         engine.run()
         for request in requests:
             answer = engine.answers[request.request_id]
-            assert request in aborted or self.answered(request), "an answer is cut short"
+            assert request in engine.aborted or engine.answered(request), "an answer is cut short"
             self._histories = [*self._histories[-5:], [*request.prompt_token_ids, *answer]]
             self.seen["preempted", ""] += request.num_preemptions
-        self.check_books()
-
-    def check_books(self):
-        engine, books = self.engine, self.engine.planner
-        tiers, extents = books.tiers, list(books.index.by_name.values())
-        pool = engine.scheduler.kv_cache_manager.block_pool
-        assert pool.get_num_free_blocks() == self.setup.gpu_blocks - 1, "GPU blocks leak"
-        slots = [*tiers.free_slots, *(slot for extent in extents for slot in extent.slots)]
-        assert sorted(slots) == list(range(self.setup.slots)), "slots leak or are shared"
-        assert not any(e.pins or e.incoming or e.writing for e in extents), "a pin leaks"
-        assert all(e.on_disk or len(e.slots) == len(e.keys) for e in extents), "an empty extent"
-        assert tiers.disk_used == sum(e.disk_bytes for e in extents if e.on_disk), "bytes leak"
-        assert not (books.loads.parked or books.loads._claims or books.prefetcher.held_slots)
-        assert not (books.prefilling or books._live or engine.connector._scheduler.requests)
-        assert not any(worker._open for worker in engine.workers)
-        assert not books.counts.get(("errors", "device")), "a thread raised"
-        assert self.disk.used_bytes() <= self.setup.disk_bytes, "the disk is over budget"
+        engine.check_idle()
 
     def _between_schedules(self):
-        rng, engine = self.rng, self.engine
+        rng, destroys_files = self.rng, self.setup.destroys_files
         if self.setup.disk_bytes:
-            self.disk.pick_trouble()
-            if rng.random() < 0.25:
+            self.disk.pick_fault()
+            if destroys_files and rng.random() < 0.25:
                 self.disk.damage()
-        chance = rng.random()
-        if chance < 0.01:
-            engine.weights += 1
-        if chance < 0.5:
-            assert engine.scheduler.reset_prefix_cache(reset_connector=rng.random() < 0.02)
-        elif chance < 0.53:
-            self.restart()
-        elif chance < 0.58:
+                self._keeps_every_file = False
+        for replica, engine in enumerate(self.engines):
+            chance = rng.random()
+            if chance < 0.01:
+                engine.weights += 1
+            if chance < 0.5:
+                erases = destroys_files and rng.random() < 0.02
+                self._keeps_every_file &= not erases
+                assert engine.scheduler.reset_prefix_cache(reset_connector=erases)
+            elif chance < 0.5 + 0.03 / len(self.engines):
+                self.restart(replica)
+        if rng.random() < 0.05:
             self.runtime.sleep(rng.choice((1, 1, 1, 31)))
 
-    def _random_request(self, new_tokens):
+    def _random_prompt(self):
         rng = self.rng
         prompt = rng.choice([[], *self._histories, *self._histories[-1:] * 3])
         if prompt and rng.random() < 0.3:
             prompt = prompt[: rng.randint(1, len(prompt))]
         more = rng.choice((0, 1, 1, 20, 40)) if prompt else rng.randint(1, 160)
-        prompt = [*prompt, *(rng.randrange(10, 400) for _ in range(more))][:200]
-        self._histories.append(prompt)
-        extra = rng.choices(
-            [{}, {"skip_reading_prefix_cache": True}, _store_at_most(rng.choice((0, 40)))],
-            (30, 1, 1),
-        )[0]
-        return self.ask(prompt, new_tokens, priority=rng.randrange(3), **extra)
+        self._histories.append(self._extended(prompt, more))
+        return self._histories[-1]
+
+    def _extended(self, prompt, tokens):
+        return [*prompt, *self.rng.choices(range(10, 400), k=tokens)][:200]
 
 
 def _store_at_most(tokens):
@@ -154,8 +169,10 @@ def _store_at_most(tokens):
 
 def random_setup(rng):
     shape, ranks = rng.choice([*SHAPES, "full"]), rng.choice((1, 1, 2))
-    drives, slots = rng.choice((1, 1, 2)), rng.choice((0, 6, 24, 96))
-    extent_bytes = rng.choice((0, 400_000, 4_000_000) if slots else (400_000, 4_000_000))
+    drives, slots = rng.choice((1, 1, 2)), rng.choice((0, 6, 24, 96, 256))
+    replicas = rng.choice((1, 1, 2, 2, 3))
+    sizes = 400_000, 4_000_000, 40_000_000
+    extent_bytes = rng.choice((0, *sizes) if slots and replicas == 1 else sizes)
     return Setup(
         shape=shape,
         ranks=ranks,
@@ -174,6 +191,8 @@ def random_setup(rng):
         layerwise=rng.choice(("auto", "always", "never")),
         coalesce=rng.random() < 0.9,
         token_s=rng.choice((1e-5, 1e-3, 1e-3)),
+        replicas=replicas,
+        destroys_files=rng.random() < (0.2 if extent_bytes == sizes[-1] else 0.8),
     )
 
 
@@ -189,7 +208,8 @@ def open_world(model, setup=None, seed=0):
             error.add_note(f"seed {seed}: {world.setup}")
             raise
         finally:
-            world.runtime.kill_threads()
+            world.runtime.kill()
+            world.disk.close()
 
 
 def run_seed(model, seed, setup=None):
@@ -197,5 +217,6 @@ def run_seed(model, seed, setup=None):
     with open_world(model, setup, seed) as world:
         for _ in range(SCHEDULES_PER_SEED):
             world.run_schedule()
-        world.tally()
+        for engine in world.engines:
+            world.tally(engine)
         return world.seen
