@@ -1,7 +1,8 @@
-"""Mixed traffic through `vllm serve`, with hang-ups and disk faults, on a cache far too small."""
+"""Two `vllm serve` on one folder that is far too small, with hang-ups, faults and restarts."""
 
 import argparse
 import contextlib
+import itertools
 import os
 import random
 import statistics
@@ -13,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import httpx
 import psutil
 
 from benchmarks import report
@@ -23,10 +25,34 @@ MIB = 1 << 20
 DRAM_BYTES, DISK_BYTES = 4 * MIB, 12 * MIB
 # Of 4 KiB a token: ten times the cache.
 DOCUMENTS, DOCUMENT_TOKENS = 80, 512
-CLIENTS = 6
+CLIENTS_PER_SERVER = 3
 TOLERANCE = 1e-3
 # Each with how long it lasts. A hang outlasts the deadline of a disk call.
 FAULTS = [("slow 0.2", 5), ("hung", 12), ("failing", 2), ("full", 2)]
+# A request that takes longer has hung.
+MAX_REQUEST_S = 120
+# Of one server process between two restarts.
+MAX_GROWTH = {"engine_rss_mib": 32, "threads": 0, "open_files": 4}
+# A process that has served for less time is still filling its caches.
+MIN_MINUTES_FOR_GROWTH = 8
+
+
+class Replica:
+    """A server that can be restarted under its clients."""
+
+    def __init__(self, name: str, server: FaultyServer) -> None:
+        self.name, self.server = name, server
+        self.is_up, self.restarts = True, 0
+
+    def restart(self, kill: bool) -> None:
+        self.is_up = False
+        self.restarts += 1
+        if kill:
+            self.server.kill()
+        else:
+            self.server.stop()
+        self.server.start()
+        self.is_up = True
 
 
 def is_right(answer: Completion, expected: Completion) -> bool:
@@ -41,11 +67,15 @@ def is_right(answer: Completion, expected: Completion) -> bool:
     return True
 
 
-def client(server: FaultyServer, expected: list[Any], seed: int, until: float) -> Counter[str]:
-    rng, seen = random.Random(seed), Counter[str]()
-    while time.monotonic() < until:
-        # Most of the traffic goes to a few documents, which drift.
-        hot = int(time.monotonic() / 20) * 2 + rng.randrange(12)
+def client(replica: Replica, expected: list[Any], seed: int, until: float) -> Counter[str]:
+    rng, seen, server = random.Random(seed), Counter[str](), replica.server
+    while (began := time.monotonic()) < until:
+        restarts = replica.restarts
+        if not replica.is_up:
+            time.sleep(0.2)
+            continue
+        # Most of the traffic goes to a few documents, which drift. Both servers get the same.
+        hot = int(began / 20) * 2 + rng.randrange(12)
         prompt, answer = expected[
             (hot if rng.random() < 0.7 else rng.getrandbits(16)) % len(expected)
         ]
@@ -53,24 +83,24 @@ def client(server: FaultyServer, expected: list[Any], seed: int, until: float) -
             if rng.random() < 0.1:
                 server.hang_up(prompt, after=lambda: time.sleep(rng.random() * 0.5))
                 seen["hang_ups"] += 1
-            else:
-                seen["right" if is_right(server.complete(prompt, 4), answer) else "wrong"] += 1
-        except ServerError as error:
-            print(error, file=sys.stderr)
-            seen["failed"] += 1
-            break
+                continue
+            completion = server.complete(prompt, len(answer.tokens))
+        except (ServerError, httpx.HTTPError, RuntimeError, OSError) as error:
+            if replica.restarts == restarts:
+                print(error, file=sys.stderr)
+                seen["failed"] += 1
+                break
+            seen["cut_by_restart"] += 1
+            continue
+        seen["right" if is_right(completion, answer) else "wrong"] += 1
+        seen["too_slow"] += time.monotonic() - began > MAX_REQUEST_S
     return seen
 
 
-def injure(server: FaultyServer, folder: Path, until: float) -> None:
-    rng = random.Random(0)
+def damage_files(folder: Path, until: float) -> Counter[str]:
+    rng, seen = random.Random(0), Counter[str]()
     while time.monotonic() < until:
         time.sleep(3)
-        if rng.random() < 0.04:
-            fault, seconds = rng.choice(FAULTS)
-            server.fault(fault)
-            time.sleep(seconds)
-            server.fault("")
         with contextlib.suppress(IndexError, FileNotFoundError):
             path = rng.choice(list(folder.glob("*/*.strata")))
             # Past the version, since a file that claims a newer one is never removed.
@@ -78,31 +108,112 @@ def injure(server: FaultyServer, folder: Path, until: float) -> None:
             rng.choice([flip_bit, flip_bit, os.truncate, lambda path, _: path.unlink()])(
                 path, offset
             )
+            seen["damaged_files"] += 1
+    return seen
 
 
-def sample(server: Server, folder: Path, minute: float) -> dict[str, Any]:
-    engine = psutil.Process(server.pid).children(recursive=True)
-    sizes = []
-    for path in folder.glob("*/*"):
+def inject_disk_faults(server: FaultyServer, minutes: float, until: float) -> Counter[str]:
+    """A fault is the folder's, so both servers meet it."""
+    rng, seen, faults = random.Random(1), Counter[str](), itertools.cycle(FAULTS)
+    while time.monotonic() + (pause := rng.uniform(0.5, 1.5) * min(75, minutes * 12)) < until:
+        time.sleep(pause)
+        fault, seconds = next(faults)
+        server.fault(fault)
+        time.sleep(seconds)
+        server.fault("")
+        seen["disk_faults"] += 1
+    return seen
+
+
+def restart_servers(replicas: list[Replica], minutes: float, until: float) -> Counter[str]:
+    """Each server is spared for half of the run, so that a leak has time to show."""
+    seen, pause = Counter[str](), min(150, minutes * 12)
+    for kill in itertools.cycle([True, True, False]):
+        if time.monotonic() + pause > until:
+            break
+        time.sleep(pause)
+        replicas[until - time.monotonic() < minutes * 30].restart(kill)
+        seen["kills" if kill else "stops"] += 1
+    return seen
+
+
+def folder_bytes(folder: Path) -> int:
+    """Counts only files that outlast the listing, since those were all there at once."""
+    total = 0
+    for path in [*folder.glob("*/*"), *folder.glob("*.*")]:
         with contextlib.suppress(FileNotFoundError):
-            sizes.append(path.stat().st_size)
-    return {
-        "minute": round(minute, 1),
-        "engine_rss_mib": round(sum(process.memory_info().rss for process in engine) / MIB),
-        "threads": sum(process.num_threads() for process in engine),
-        "open_files": sum(process.num_fds() for process in engine),
-        "folder_mib": sum(sizes) / MIB,
-        "dram_hit_tokens": int(count(server, "hit_tokens", tier="dram")),
-        "disk_hit_tokens": int(count(server, "hit_tokens", tier="disk")),
-        "faults_met": int(count(server, "errors")),
-    }
+            total += path.stat().st_size
+    return total
+
+
+def sample(replica: Replica, minute: float) -> dict[str, Any] | None:
+    """None while the server is being restarted."""
+    server, restarts = replica.server, replica.restarts
+    if not replica.is_up:
+        return None
+    try:
+        engine = psutil.Process(server.pid).children(recursive=True)
+        return {
+            "minute": round(minute, 1),
+            "server": replica.name,
+            "restarts": restarts,
+            "engine_rss_mib": round(sum(process.memory_info().rss for process in engine) / MIB),
+            "threads": sum(process.num_threads() for process in engine),
+            "open_files": sum(process.num_fds() for process in engine),
+            "dram_mib": count(server, "used_bytes", tier="dram") / MIB,
+            "dram_hit_tokens": int(count(server, "hit_tokens", tier="dram")),
+            "disk_hit_tokens": int(count(server, "hit_tokens", tier="disk")),
+            "faults_met": int(count(server, "errors")),
+        }
+    except (psutil.Error, httpx.HTTPError, RuntimeError, OSError):
+        if replica.restarts == restarts:
+            print(server.log[-20_000:], file=sys.stderr)
+            raise
+        return None
+
+
+def long_lives(samples: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+    """The samples of each server process that served long enough to show a leak."""
+    lives: dict[tuple[str, int], list[dict[str, Any]]] = {}
+    for row in samples:
+        lives.setdefault((row["server"], row["restarts"]), []).append(row)
+    return [
+        life
+        for life in lives.values()
+        if life[-1]["minute"] - life[0]["minute"] >= MIN_MINUTES_FOR_GROWTH
+    ]
 
 
 def growth(samples: list[dict[str, Any]], column: str) -> float:
-    """From the second quarter of the run, when the caches are full, to the last."""
+    """From the second quarter of a process's life, when the caches are full, to the last."""
     quarter = max(1, len(samples) // 4)
     early, late = samples[quarter : 2 * quarter], samples[-quarter:]
     return statistics.median(s[column] for s in late) - statistics.median(s[column] for s in early)
+
+
+def soak(
+    replicas: list[Replica], folder: Path, expected: list[Any], minutes: float
+) -> tuple[Counter[str], list[dict[str, Any]], int]:
+    """Returns what happened, the servers' samples, and the most that the folder held."""
+    began = sampled_at = time.monotonic()
+    until, samples, peak_bytes = began + minutes * 60, [], 0
+    with ThreadPoolExecutor(CLIENTS_PER_SERVER * len(replicas) + 3) as pool:
+        tasks = [
+            pool.submit(client, replica, expected, seed, until)
+            for seed, replica in enumerate(replicas * CLIENTS_PER_SERVER)
+        ]
+        tasks.append(pool.submit(damage_files, folder, until))
+        tasks.append(pool.submit(inject_disk_faults, replicas[0].server, minutes, until))
+        tasks.append(pool.submit(restart_servers, replicas, minutes, until))
+        while (now := time.monotonic()) < until:
+            peak_bytes = max(peak_bytes, folder_bytes(folder))
+            if now > sampled_at + min(45, minutes * 3):
+                sampled_at = now
+                for row in filter(None, (sample(r, (now - began) / 60) for r in replicas)):
+                    samples.append(row)
+                    print(row, file=sys.stderr)
+            time.sleep(0.25)
+        return sum((task.result() for task in tasks), Counter[str]()), samples, peak_bytes
 
 
 def main() -> int:
@@ -110,7 +221,7 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--out", type=Path, default=Path("results"))
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch, contextlib.ExitStack() as servers:
         model, folder = models.llama(Path(scratch, "model")), Path(scratch, "kv")
         prompts = []
         for seed in range(DOCUMENTS):
@@ -123,27 +234,34 @@ def main() -> int:
             )
 
         args = ["--num-gpu-blocks-override", 40, "--max-model-len", 1100]
-        server = FaultyServer(model, folder, args, dram_size=DRAM_BYTES, disk_size=DISK_BYTES)
-        with server, ThreadPoolExecutor(CLIENTS + 1) as pool:
-            began = time.monotonic()
-            until, samples = began + options.minutes * 60, []
-            clients = [
-                pool.submit(client, server, expected, seed, until) for seed in range(CLIENTS)
-            ]
-            faults = pool.submit(injure, server, folder, until)
-            while time.monotonic() < until:
-                time.sleep(options.minutes * 3)
-                samples.append(sample(server, folder, (time.monotonic() - began) / 60))
-                print(samples[-1], file=sys.stderr)
-            seen = sum((done.result() for done in clients), Counter[str]())
-            faults.result()
-    limits = {"engine_rss_mib": 32, "threads": 0, "open_files": 4}
-    grown = {column: growth(samples, column) for column in limits}
-    totals = ", ".join(f"{seen[key]} {key}" for key in ("right", "wrong", "failed", "hang_ups"))
-    report.write("soak", samples, options.out, notes=[totals, f"Growth: {grown}"])
-    flat = all(grown[column] <= limit for column, limit in limits.items())
-    within = all(row["folder_mib"] * MIB <= DISK_BYTES for row in samples)
-    return 0 if seen["right"] and not seen["wrong"] + seen["failed"] and flat and within else 1
+        # Two servers share the GPU, if there is one.
+        args += ["--gpu-memory-utilization", 0.3]
+        sizes = {"dram_size": DRAM_BYTES, "disk_size": DISK_BYTES}
+        replicas = [
+            Replica(name, servers.enter_context(FaultyServer(model, folder, args, **sizes)))
+            for name in "AB"
+        ]
+        seen, samples, peak_bytes = soak(replicas, folder, expected, options.minutes)
+
+    lives = long_lives(samples)
+    grown = {c: max(growth(life, c) for life in lives) for c in MAX_GROWTH} if lives else {}
+    problems = [f"{seen[key]} {key}" for key in ("wrong", "failed", "too_slow") if seen[key]]
+    problems += [f"{column} grew" for column in grown if grown[column] > MAX_GROWTH[column]]
+    if peak_bytes > DISK_BYTES:
+        problems.append("the folder went over disk_size")
+    if any(row["dram_mib"] * MIB > DRAM_BYTES for row in samples):
+        problems.append("DRAM went over dram_size")
+    for tier in ("dram", "disk"):
+        if not any(row[f"{tier}_hit_tokens"] for row in samples):
+            problems.append(f"no hit came from {tier}")
+    notes = [
+        ", ".join(f"{seen[key]} {key}" for key in sorted({*seen, "right", "wrong", "failed"})),
+        f"The folder held at most {peak_bytes / MIB:.2f} of {DISK_BYTES // MIB} MiB",
+        f"Growth: {grown or 'no process served long enough to tell'}",
+        f"Problems: {', '.join(problems) or 'none'}",
+    ]
+    report.write("soak", samples, options.out, notes=notes)
+    return 1 if problems or not seen["right"] else 0
 
 
 if __name__ == "__main__":
