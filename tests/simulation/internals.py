@@ -1,12 +1,20 @@
 """All that the simulation knows of Strata's private state: the conservation checks, and seams."""
 
 import functools
+from collections import Counter
+from itertools import chain
 
 import msgspec
+from vllm.v1.request import RequestStatus
 
 from strata_vllm import connector
+from strata_vllm.cache.extent import ABSENT, DISK, DRAM, READABLE
+from strata_vllm.cache.manager import DramFill, FileWrite
 from strata_vllm.config import parse_settings
 from strata_vllm.scheduler import cohorts, planner
+from strata_vllm.scheduler.loads import PendingLoad
+from strata_vllm.scheduler.request import LOADING
+from strata_vllm.scheduler.save_queue import PendingSave
 from strata_vllm.vllm_compat import scheduler as adapter
 from tests.simulation.model import BLOCK
 
@@ -29,25 +37,95 @@ def _planner(engine):
 
 
 def request_weight_check(engine):
-    _planner(engine).doubt_weights()
+    _planner(engine).mark_weights_stale()
+
+
+def readable_extents(engine):
+    return {name for name, e in _planner(engine).cache.extents.items() if e.file is READABLE}
 
 
 def check_conservation(engine):
-    """What holds after every step."""
-    tiers = _planner(engine).tiers
-    assert len(set(tiers.free_slots)) == len(tiers.free_slots) <= tiers.room.slots
-    assert tiers.disk_used >= 0
+    """Every slot, pin and byte has exactly one holder. This is true after every step."""
+    books = _planner(engine)
+    records = [*(job.record for job in books.jobs._open.values()), *books.save_queue._deferred]
+    saves = [record for record in records if isinstance(record, PendingSave)]
+    records += [save.reservation for save in saves]
+    fills = [record for record in records if isinstance(record, DramFill)]
+    writes = [record for record in records if isinstance(record, FileWrite)]
+    loads = [record for record in records if isinstance(record, PendingLoad)]
+    pins = Counter(
+        chain(
+            (reservation.extent for reservation in (*fills, *writes)),
+            (span.extent for load in loads for span in load.offer.match.spans),
+            *(pinned.extents for pinned in books.prefetcher._pinned.values()),
+        )
+    )
+    # An extent that was dropped under a job is known only to that job.
+    extents = {*books.cache.extents.values(), *pins}
+    assert {e: e.pins for e in extents if e.pins} == dict(pins), "an extent's pin leaks"
+    _check_dram(engine, books.cache, extents, fills)
+    _check_disk(books.cache.usage, extents, writes)
+    _check_gpu_pins(engine, saves)
+    _check_requests(engine, books)
+
+
+def _check_dram(engine, cache, extents, fills):
+    slots = [*cache._free_slots, *(slot for holder in (*extents, *fills) for slot in holder.slots)]
+    assert sorted(slots) == list(range(engine.setup.slots)), "slots leak or are shared"
+    used = (len(slots) - len(cache._free_slots)) * engine.setup.slot_bytes * engine.setup.shards
+    assert cache.usage.used[DRAM] == used <= cache.usage.capacity[DRAM], "DRAM bytes leak"
+    incoming = {extent: extent.incoming for extent in extents if extent.incoming}
+    assert incoming == {fill.extent: len(fill.slots) for fill in fills}, "a fill leaks"
+
+
+def _check_disk(usage, extents, writes):
+    used = sum(e.disk_bytes for e in extents if e.writing or e.file is not ABSENT)
+    assert usage.used[DISK] == used, "disk bytes leak"
+    assert {e for e in extents if e.writing} == {write.extent for write in writes}, "a write leaks"
+    writing = [sum(w.extent.dram_bytes for w in writes if w.from_gpu == gpu) for gpu in (0, 1)]
+    assert [usage.writing_from_dram, usage.writing_from_gpu] == writing, "written bytes leak"
+
+
+def _check_gpu_pins(engine, saves):
+    """A block's references are those of vLLM's requests and of Strata's saves."""
+    scheduler, pool = engine.scheduler, engine.pool
+    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    tables = [table for manager in managers for table in manager.req_to_blocks.values()]
+    tables += [blocks for _, blocks in scheduler.deferred_frees]
+    holders = Counter(block.block_id for table in tables for block in table if not block.is_null)
+    holders.update(block for save in saves for block in save.blocks)
+    assert all(pool.blocks[b].ref_cnt == n for b, n in holders.items()), "a GPU pin leaks"
+    assert pool.get_num_free_blocks() == len(pool.blocks) - 1 - len(holders), "GPU blocks leak"
+
+
+def _check_requests(engine, books):
+    unfinished = {id for id, r in engine.scheduler.requests.items() if not r.is_finished()}
+    assert {request.id for request in books.requests} == unfinished, "a request leaks"
+    assert set(books.requests[LOADING]) == set(books._loads._background), "a load leaks"
+    for request in books.requests:
+        status = engine.scheduler.requests[request.id].status
+        assert request.is_running or status != RequestStatus.RUNNING, f"{request.state} runs"
 
 
 def check_idle(engine):
-    """What holds as well once the engine has nothing to do."""
+    """With nothing to do nothing is held, and the index and the policy agree with the extents."""
+    check_conservation(engine)
     books = _planner(engine)
-    tiers, extents = books.tiers, list(books.index.by_name.values())
-    slots = [*tiers.free_slots, *(slot for extent in extents for slot in extent.slots)]
-    assert sorted(slots) == list(range(engine.setup.slots)), "slots leak or are shared"
-    assert not any(e.pins or e.incoming or e.writing for e in extents), "a pin leaks"
-    assert all(e.on_disk or len(e.slots) == len(e.keys) for e in extents), "an empty extent"
-    assert tiers.disk_used == sum(e.disk_bytes for e in extents if e.on_disk), "bytes leak"
-    assert not (books.loads.parked or books.loads._claims or books.prefetcher.held_slots)
-    assert not (books.prefilling or books._live or engine.connector._scheduler.requests)
+    cache, loads, saves, prefetcher = books.cache, books._loads, books.save_queue, books.prefetcher
+    assert not (books.jobs or books.requests or engine.connector._scheduler.requests)
+    assert not (loads._spans or any(loads._held_blocks.values())), "a load leaks"
+    assert not (saves.unverified or saves._direct_writes or saves.blocks_bound_for_dram)
+    assert not (prefetcher.queue or prefetcher._pinned or prefetcher._reading_bytes)
     assert not any(runner.connector._rank.worker._open for runner in engine.runners)
+
+    extents = cache.extents.values()
+    servable = {e for e in extents if e.file is READABLE or len(e.slots) == len(e.keys)}
+    assert all(e in servable or e.file is not ABSENT for e in extents), "an empty extent leaks"
+    index = cache.index
+    found = [*chain(*(table.values() for table in index._tables.values()))]
+    found += chain(*(others for table in index._overlaps.values() for others in table.values()))
+    assert dict(Counter(found)) == {e: len(e.keys) for e in servable}, "keys leak"
+    for tier in DRAM, DISK:
+        evictable = [e for group in cache.policy.order.groups(tier) for e in group.members[tier]]
+        held = {extent for extent in extents if extent.held_bytes(tier)}
+        assert len(evictable) == len(held) and set(evictable) == held, "an extent cannot be evicted"

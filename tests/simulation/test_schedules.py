@@ -18,9 +18,11 @@ from hypothesis.stateful import (
 )
 
 from harness.models import prompt
-from strata_vllm.scheduler.saves import Saves
-from strata_vllm.scheduler.tiers import Tiers
-from strata_vllm.vllm_compat.scheduler import VllmPool
+from strata_vllm.cache.extent import DISK
+from strata_vllm.cache.manager import CacheManager
+from strata_vllm.scheduler.loads import Loads
+from strata_vllm.scheduler.save_queue import SaveQueue
+from strata_vllm.vllm_compat.block_pool import VllmPool
 from strata_vllm.worker.scatter import Scatter
 from strata_vllm.worker.transfer import Transfer
 from strata_vllm.worker.worker import Worker
@@ -76,7 +78,7 @@ def saves_do_not_pin_their_blocks(patch):
 
 
 def saves_outlive_a_failed_load(patch):
-    patch.setattr(Saves, "drop_held", lambda self, cause: None)
+    patch.setattr(SaveQueue, "drop_deferred", lambda self, cause: None)
 
 
 def a_cancelled_read_still_scatters(patch):
@@ -85,10 +87,32 @@ def a_cancelled_read_still_scatters(patch):
 
 
 def a_failed_save_keeps_its_slots(patch):
-    filled = Tiers._filled
-    patch.setattr(
-        Tiers, "_filled", lambda self, e, slots, ok, *a: filled(self, e, slots * ok, ok, *a)
-    )
+    end_fill = CacheManager._end_fill
+
+    def keep_slots(self, fill, ok):
+        end_fill(self, fill._replace(slots=fill.slots * ok), ok)
+
+    patch.setattr(CacheManager, "_end_fill", keep_slots)
+
+
+def a_load_keeps_its_pins(patch):
+    complete = Loads.complete
+
+    def keep_pins(self, load):
+        self._cache.pin(load.offer.match.spans[0].extent)
+        return complete(self, load)
+
+    patch.setattr(Loads, "complete", keep_pins)
+
+
+def a_failed_write_keeps_its_bytes(patch):
+    end_write = CacheManager._end_write
+
+    def keep_bytes(self, write, ok):
+        end_write(self, write, ok)
+        self.usage.used[DISK] += (not ok) * write.extent.disk_bytes
+
+    patch.setattr(CacheManager, "_end_write", keep_bytes)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +125,8 @@ def a_failed_save_keeps_its_slots(patch):
         saves_outlive_a_failed_load,
         a_cancelled_read_still_scatters,
         a_failed_save_keeps_its_slots,
+        a_load_keeps_its_pins,
+        a_failed_write_keeps_its_bytes,
     ],
 )
 def test_a_planted_bug_is_caught(plant, llama, monkeypatch):
