@@ -12,6 +12,9 @@ import msgspec
 MIB = 1 << 20
 GIB = 1 << 30
 
+# Over half a second of reading at 100 GB/s. A larger staging window is a mistake in the unit.
+_MOST_STAGING_BYTES = 64 * GIB
+
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgtp])(i?))?(?:b|bytes?)?")
 
 
@@ -139,6 +142,12 @@ def _check(settings: Settings) -> None:
                 f"Strata's {key} is {size} bytes, under the least of 1MiB. "
                 "A number with no unit counts bytes: add a unit, such as MiB or GiB."
             )
+    if settings.staging_size > _MOST_STAGING_BYTES:
+        raise ConfigError(
+            f"Strata's staging_size is {format_size(settings.staging_size)}, over the most of "
+            f"{format_size(_MOST_STAGING_BYTES)}. It is pinned memory that each rank's disk "
+            "transfers pass through: lower it, and size the cache with dram_size and disk_size."
+        )
     least = 2 * settings.chunk_size * len(settings.disk_path)
     if settings.staging_size < least:
         raise ConfigError(

@@ -86,6 +86,7 @@ def test_settings_as_people_type_them(tmp_path, monkeypatch):
         ({"disk_path": "s3://bucket"}, "is a URL"),
         ({"disk_path": "~no-such-user/cache"}, "disk_path"),
         ({"disk_path": ["/a", "/b"], "staging_size": "16MiB"}, "raise it to 32 MiB"),
+        ({"disk_path": "/a", "staging_size": "1TiB"}, "staging_size is 1 TiB, over the most"),
     ],
     ids=str,
 )

@@ -12,7 +12,7 @@ _TERM = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-zA-Z]+)\s*")
 def parse_age(text: str) -> float:
     """Seconds from `7d`, `1.5 hours` or `1d12h`."""
     terms = _TERM.findall(text)
-    # `M` is a month to some and a minute to others, and `ms` is no plural.
+    # Refuse `M`, which could be months or minutes, and `ms`, which is not the plural of `m`.
     units = [None if word in ("M", "ms") else _unit_seconds(word.lower()) for _, word in terms]
     if not terms or _TERM.sub("", text).strip() or None in units:
         raise Failure(

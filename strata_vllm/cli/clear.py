@@ -13,7 +13,7 @@ from strata_vllm.cli.extents import ExtentFile, Paths, list_files, open_folders
 from strata_vllm.cli.output import AsJson, Failure, counted, print_json, print_table, progress, say
 from strata_vllm.config import format_size
 from strata_vllm.storage import manifest
-from strata_vllm.storage.extent import MAX_MODEL_NAME, NewerFormat
+from strata_vllm.storage.extent import MAX_MODEL_NAME
 from strata_vllm.storage.folder import Folder
 
 _LEAST_NAMESPACE_DIGITS = 8
@@ -43,19 +43,17 @@ def clear(
     files = [file for file in files if file.used_at < before]
     if not dry_run:
         _erase(folders, namespaces, before, len(files))
-    removed = [file for file in files if not _is_newer(file)]
-    newer = len(files) - len(removed)
 
     sizes = defaultdict(list)
-    for file in removed:
+    for file in files:
         sizes[file.id.namespace].append(file.size)
     models = [
         {"model": names.get(space), "namespace": space, "files": len(some), "bytes": sum(some)}
         for space, some in sizes.items()
     ]
-    total = sum(file.size for file in removed)
+    total = sum(file.size for file in files)
     if as_json:
-        totals = {"files": len(removed), "bytes": total, "newer_format_files": newer}
+        totals = {"files": len(files), "bytes": total}
         print_json({"dry_run": dry_run, "models": models} | totals)
         return
     if sizes:
@@ -65,13 +63,7 @@ def clear(
         )
         print_table(("Model", "Namespace", "Files", "Size"), rows)
     verb = "Would remove" if dry_run else "Removed"
-    say(f"{verb} {counted(len(removed), 'file')}, {format_size(total)}.")
-    if newer:
-        say(f"Left {counted(newer, 'file')} of a newer format to the release that wrote them.")
-
-
-def _is_newer(file: ExtentFile) -> bool:
-    return not file.header() and isinstance(file.error, NewerFormat)
+    say(f"{verb} {counted(len(files), 'file')}, {format_size(total)}.")
 
 
 def _model_names(folders: list[Folder], files: list[ExtentFile]) -> dict[str, str]:

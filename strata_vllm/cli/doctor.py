@@ -138,7 +138,7 @@ def _file_system(path: Path) -> str:
     import psutil
 
     mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
-    # Of several on one point, the last hides the others.
+    # Of several mounts on one mount point, the last hides the others.
     return max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else "unknown"
 
 

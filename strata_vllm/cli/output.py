@@ -21,7 +21,7 @@ class Failure(Exception):
 
 
 def plain(text: object) -> str:
-    """With whatever a terminal would act on spelled out."""
+    """The text with its control characters escaped."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 

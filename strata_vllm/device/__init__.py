@@ -41,10 +41,10 @@ class Device(Protocol):
     def stream(self) -> Stream: ...
 
     def mark(self, timing: bool = False) -> Event:
-        """An event behind the model's work so far."""
+        """Records an event on the model's stream."""
 
     def wait(self, event: Event) -> None:
-        """Puts the model's further work behind the event."""
+        """Makes the model's stream wait for the event."""
 
     def pin(self, address: int, size: int) -> bool:
         """Makes host memory reachable from the GPU. False if the driver refuses."""

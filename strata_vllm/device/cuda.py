@@ -20,7 +20,7 @@ from strata_vllm.kernels.pages import TILE_BYTES, compile_copy_pages
 DMA_MIN_PAGE_BYTES = 32 << 10
 # vLLM's offloader takes DMA for fewer pages than this too, since a launch costs more.
 _KERNEL_MIN_PAGES = 16
-# vLLM's offloader fills PCIe 5 with 12 programs. Ours have a round trip for their table to hide.
+# vLLM's offloader fills PCIe 5 with 12 programs. Ours need more, to hide reading the table.
 LINK_PROGRAMS = 96
 # Within GPU memory a copy lasts microseconds, and is best spread over every SM.
 LOCAL_PROGRAMS = 1024
@@ -48,7 +48,7 @@ class CudaStream:
 
     def copy(self, pages: Pages, to_gpu: bool, for_step: bool = False) -> None:
         count = pages.shape[1]
-        # Only a waiting model leaves SMs free. Beside a prefill, a kernel can wait for long.
+        # SMs are free only while the model waits. During a prefill, a kernel could wait long.
         if for_step and count >= _KERNEL_MIN_PAGES and pages[2].sum() < count * DMA_MIN_PAGE_BYTES:
             for part, tiles in _launches(pages):
                 self._launch(part, tiles, LINK_PROGRAMS)
@@ -104,7 +104,7 @@ class CudaDevice:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        # Now, since vLLM's own warm-up never reaches a connector's kernels.
+        # Compile now, since vLLM's warm-up does not run a connector's kernels.
         with self.current():
             self._kernel = compile_copy_pages()
             self._kernel[1, 1, 1]  # asking for a launcher loads it into the current context

@@ -1,4 +1,4 @@
-"""The page kernel's twin for DRAM: the same copy and checksum, compiled and free of the GIL."""
+"""The CPU version of the page kernel: the same copy and checksum, compiled and free of the GIL."""
 
 from typing import Any
 

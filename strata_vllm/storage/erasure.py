@@ -19,9 +19,9 @@ class Erased(Exception):
 class Erasure(NamedTuple):
     # Rises with each record of a folder.
     number: int
-    # Chosen by whoever erases, so that the ranks of one server leave one record.
+    # Random, and shared by a server's ranks, so that they write only one record.
     token: bytes
-    # Empty for all of them.
+    # Empty for every namespace.
     namespace: str = ""
     # Only what was last used before this time.
     before: float = math.inf

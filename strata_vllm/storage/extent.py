@@ -30,7 +30,7 @@ _PageBytes = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31, multiple_of=PAGE_GRAI
 
 
 class Damaged(Exception):
-    """A file is not what its name promises. `cause` is the label that it is counted under."""
+    """A file has failed a check. `cause` is its label in the `errors` metric."""
 
     def __init__(self, cause: str, detail: str) -> None:
         super().__init__(detail)
@@ -38,7 +38,7 @@ class Damaged(Exception):
 
 
 class NewerFormat(Damaged):
-    """Of no use to this release, but a later one's to keep."""
+    """Written by a later release. Only eviction or an erasure removes such a file."""
 
 
 class FileId(NamedTuple):
@@ -103,32 +103,30 @@ def size_bound(page_bytes: list[int]) -> tuple[int, int]:
     return per_block, 2 * SECTOR + 5 * len(page_bytes) + padding
 
 
-def check_preamble(preamble: bytes) -> int:
-    """The length of the metadata that follows."""
-    if len(preamble) < _PREAMBLE.size or not preamble.startswith(_MAGIC):
-        raise Damaged("bad_header", "it does not start as an extent does")
-    _, version, metadata_bytes = _PREAMBLE.unpack_from(preamble)
-    if version > FORMAT_VERSION:
-        raise NewerFormat(
-            "newer_format", f"it has format {version}, and this release reads {FORMAT_VERSION}"
-        )
-    if version < 1:
-        raise Damaged("bad_header", "it has no format version")
-    return int(metadata_bytes)
-
-
 def read_header(fd: int, expected: FileId) -> tuple[Header, int]:
-    """The header and its length, once it has proved whole and true to the file's name and size."""
+    """The header and its length. Checks its digest, and the file's name and size against it."""
     # Read-ahead would fetch pages into the page cache, where direct reads do not look.
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
     raw = os.pread(fd, SECTOR, 0)
-    metadata_bytes = check_preamble(raw)
+    if len(raw) < _PREAMBLE.size or not raw.startswith(_MAGIC):
+        raise Damaged("bad_header", "it does not start as an extent does")
+    _, version, metadata_bytes = _PREAMBLE.unpack_from(raw)
     size = _header_bytes(metadata_bytes)
+    if SECTOR < size <= MAX_HEADER_BYTES:
+        raw += os.pread(fd, size - SECTOR, SECTOR)
+    # The digest covers the version. If it fits this release's, any other version is damage.
+    body = _PREAMBLE.pack(_MAGIC, FORMAT_VERSION, metadata_bytes)
+    body += raw[_PREAMBLE.size : -_DIGEST_BYTES]
+    digest_fits = len(raw) == size and xxhash.xxh3_128_digest(body) == raw[-_DIGEST_BYTES:]
+    if version > FORMAT_VERSION and not digest_fits:
+        raise NewerFormat(
+            "newer_format", f"it has format {version}, and this release reads {FORMAT_VERSION}"
+        )
     if size > MAX_HEADER_BYTES:
         raise Damaged("bad_header", f"its header claims {size} bytes")
-    if size > SECTOR:
-        raw += os.pread(fd, size - SECTOR, SECTOR)
-    if len(raw) < size or xxhash.xxh3_128_digest(raw[:-_DIGEST_BYTES]) != raw[-_DIGEST_BYTES:]:
+    if version != FORMAT_VERSION:
+        raise Damaged("bad_header", "its version field is damaged")
+    if not digest_fits:
         raise Damaged("bad_header", "its header fails its checksum")
     try:
         header = _DECODER.decode(raw[_PREAMBLE.size : _PREAMBLE.size + metadata_bytes])

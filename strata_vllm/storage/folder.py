@@ -21,7 +21,7 @@ from pathlib import Path
 from strata_vllm.device.pages import SECTOR
 from strata_vllm.storage import erasure
 from strata_vllm.storage.erasure import Erased, Erasure
-from strata_vllm.storage.extent import Damaged, FileId, NewerFormat, check_preamble
+from strata_vllm.storage.extent import Damaged, FileId, NewerFormat, read_header
 
 _BUCKETS = 64
 _TOKEN_BYTES = 8
@@ -37,6 +37,8 @@ _MANIFEST = re.compile(r"[0-9a-f]{32}\.manifest(\.[0-9a-f]{16}\.tmp)?")
 # What the subfolders and the lock take, and a file's entry in its subfolder.
 FOLDER_OVERHEAD_BYTES = (_BUCKETS + 2) * SECTOR
 _ENTRY_BYTES = 256
+# An eviction goes on to the next oldest file when one cannot be removed, this many times.
+_MOST_SKIPPED = 3
 # File systems round modification times.
 _MTIME_ROUNDING_S = 1e-3
 
@@ -50,7 +52,7 @@ def open_extent(path: Path, flags: int = os.O_RDONLY) -> int:
 
 
 def manifest_files(root: Path) -> list[tuple[float, int, Path]]:
-    """The time, size and path of each, written or being written."""
+    """The time, size and path of each manifest, including those being written."""
     files = []
     for entry in _regular_files(root).values():
         if _MANIFEST.fullmatch(entry.name):
@@ -61,12 +63,12 @@ def manifest_files(root: Path) -> list[tuple[float, int, Path]]:
 
 
 def recorded_erasures(root: Path) -> list[Erasure]:
-    """Without listing the folder."""
+    """The erasures on record. It reads one file, and does not list the folder."""
     return erasure.decode((root / _LOCK_NAME).read_bytes()[_RECORDS_AT:])
 
 
 def stored_namespaces(roots: Iterable[Path], until: Iterable[str] = ()) -> set[str]:
-    """Those that have files, from names alone. It stops early once one of `until` is found."""
+    """The namespaces that have files. It stops early once one of `until` is found."""
     found: set[str] = set()
     for root, bucket in itertools.product(roots, range(_BUCKETS)):
         with contextlib.suppress(OSError):  # the catalog reports a folder that fails
@@ -86,9 +88,9 @@ class Folder:
         on_change: Callable[[str, bool], None] = lambda name, found: None,
         on_erasure: Callable[[Erasure], None] = lambda erasure: None,
     ) -> None:
-        """`on_change` hears of each file that is found (True) or gone (False), in order.
+        """`on_change` is called for each file that is found (True) or gone (False), in order.
 
-        `on_erasure` hears of each erasure that is recorded after the first refresh.
+        `on_erasure` is called for each erasure that is recorded after the first refresh.
         """
         self.root = root
         self.limit = 1 << 62
@@ -100,6 +102,7 @@ class Folder:
         self._sizes: list[dict[str, int]] = [{} for _ in range(_BUCKETS)]
         self._tokens: list[bytes | None] = [None] * _BUCKETS
         self._temporaries: set[str] = set()
+        # A heap by last known use. It may hold stale entries, which eviction skips or updates.
         self._oldest: list[tuple[float, str]] = []
         self._manifest_bytes = 0
 
@@ -156,7 +159,7 @@ class Folder:
         return self.used > FOLDER_OVERHEAD_BYTES or (self.root / _LOCK_NAME).exists()
 
     def start_erasure(self, token: bytes, namespace: str = "", before: float = math.inf) -> None:
-        """From now on no covered file is published. Whoever comes by removes those that exist."""
+        """Writes the record. No covered file is published until `finish_erasures` has run."""
         with self._locked() as lock:
             if any((e.token, e.namespace) == (token, namespace) for e in self._erasures):
                 return
@@ -190,7 +193,7 @@ class Folder:
                 self._record(lock, [done if e == unfinished else e for e in self._erasures])
 
     def covered(self, erasure: Erasure) -> list[str]:
-        """The published files that an erasure takes."""
+        """The published files that an erasure covers."""
         names = [name for name in self.names() if erasure.covers(_namespace(name))]
         if erasure.before == math.inf:
             return names
@@ -200,7 +203,7 @@ class Folder:
         return any(not e.done and e.covers(_namespace(name), used_at) for e in self._erasures)
 
     def tidy(self) -> None:
-        """Removes what dead writers left, and what exceeds the limit."""
+        """Removes crashed writers' temporary files, and evicts down to the limit."""
         with self._locked() as lock:
             manifest_bytes = sum(size + _ENTRY_BYTES for _, size, _ in manifest_files(self.root))
             self.used += manifest_bytes - self._manifest_bytes
@@ -213,7 +216,7 @@ class Folder:
     ) -> Iterator[tuple[int, Path]]:
         """Reserves `size` bytes as a temporary file, and publishes it if the block ends well.
 
-        `is_erased` is asked just before that, once `on_erasure` has heard of every erasure.
+        `is_erased` is checked just before that, after `on_erasure` has had every erasure.
         """
         temporary = f"{name}.{os.urandom(8).hex()}.tmp"
         path = self.path(temporary)
@@ -225,7 +228,7 @@ class Folder:
                     fd = open_extent(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
                     cleanup.callback(self._discard, temporary)
                     cleanup.callback(os.close, fd)
-                    # Held until the end: a temporary file that can be locked has lost its writer.
+                    # Held until the end. If another process can lock the file, this one has died.
                     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     os.ftruncate(fd, size)
                 self._note(temporary, size, used_at)
@@ -239,23 +242,32 @@ class Folder:
                 self._note(name, size, used_at)
 
     def remove(self, last_uses: Mapping[str, float]) -> None:
-        """Removes each file, unless it has been used after the given time."""
+        """Removes each file, unless it has been used after the given time.
+
+        If one cannot be removed, its error is raised after the rest are gone.
+        """
+        errors = []
         with self._locked() as lock:
             for name, used_at in last_uses.items():
                 if name in self and not self._was_used_after(name, used_at + _MTIME_ROUNDING_S):
-                    self._unlink(lock, name)
+                    try:
+                        self._unlink(lock, name)
+                    except OSError as error:
+                        errors.append(error)
+        if errors:
+            raise errors[0]
 
     def touch(self, name: str, used_at: float) -> None:
         """Records a use, unless a later one is on record."""
         if not self._was_used_after(name, used_at):
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):  # this changes only the order of eviction
                 os.utime(self.path(name), (used_at, used_at), follow_symlinks=False)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
         deadline = time.monotonic() + _LOCK_TIMEOUT_S
         with self.mutex, contextlib.ExitStack() as cleanup:
-            make_folder(self.root)
+            make_folder(self.root, parents=True)
             lock = open_extent(self.root / _LOCK_NAME, os.O_RDWR | os.O_CREAT)
             cleanup.callback(os.close, lock)
             while not _try_lock(lock):
@@ -269,7 +281,7 @@ class Folder:
 
     @contextlib.contextmanager
     def _changing(self, lock: int, name: str) -> Iterator[None]:
-        """A new token before, in case of a crash, and after, for those who list meanwhile."""
+        """Changes the token before, in case of a crash, and after, for concurrent listings."""
         bucket = _bucket(name)
         _new_token(lock, bucket)
         yield
@@ -300,30 +312,57 @@ class Folder:
 
     def _make_room(self, lock: int, size: int) -> None:
         for name in list(self._temporaries):
-            if _is_abandoned(self.path(name)):
-                self._unlink(lock, name)
-        # Others may have filled the drive beneath the limit.
+            with contextlib.suppress(OSError):  # it stays counted, and is tried again next time
+                if _is_abandoned(self.path(name)):
+                    self._unlink(lock, name)
+        self._remove_oversized(lock)
+        # Other programs may have left less free space than the limit allows.
         volume = os.statvfs(self.root)
         limit = min(self.limit, self.used + volume.f_bavail * volume.f_frsize)
-        can_fit = not size or size + FOLDER_OVERHEAD_BYTES <= limit
-        while self.used + size > limit and self._oldest and can_fit:
-            listed_at, name = self._oldest[0]
-            if name in self:
-                if (used_at := self._used_at(name)) > listed_at + 1e-6:
-                    heapq.heapreplace(self._oldest, (used_at, name))
-                    continue
-                self._unlink(lock, name)
-            heapq.heappop(self._oldest)
+        if not size or size + FOLDER_OVERHEAD_BYTES <= limit:
+            self._evict_down_to(lock, limit - size)
         if size and self.used + size > limit:
             raise OSError(errno.ENOSPC, f"no room for {size} bytes")
 
-    def _unlink(self, lock: int, name: str) -> bool:
-        if name not in self._temporaries and _is_newer(self.path(name)):
-            return False
+    def _remove_oversized(self, lock: int) -> None:
+        """Over the limit, the largest file goes first if it is damaged or could never fit.
+
+        Otherwise one file that has grown would evict all the older ones.
+        """
+        while self.used > self.limit and (names := self.names()):
+            size, name = max((self._sizes[_bucket(name)][name], name) for name in names)
+            if size + FOLDER_OVERHEAD_BYTES <= self.limit and not _is_damaged(self.path(name)):
+                return
+            try:
+                self._unlink(lock, name)
+            except OSError:
+                return
+
+    def _evict_down_to(self, lock: int, target: int) -> None:
+        """Least recently used first. A file that cannot be removed keeps its place in line."""
+        skipped: list[tuple[float, str]] = []
+        failure = None
+        while self.used > target and self._oldest and len(skipped) < _MOST_SKIPPED:
+            listed_at, name = heapq.heappop(self._oldest)
+            if name not in self:
+                continue
+            if (used_at := self._used_at(name)) > listed_at + 1e-6:
+                heapq.heappush(self._oldest, (used_at, name))
+                continue
+            try:
+                self._unlink(lock, name)
+            except OSError as error:
+                failure = error
+                skipped.append((listed_at, name))
+        for entry in skipped:
+            heapq.heappush(self._oldest, entry)
+        if failure and self.used > target:
+            raise failure
+
+    def _unlink(self, lock: int, name: str) -> None:
         with self._changing(lock, name):
             self.path(name).unlink(missing_ok=True)
         self._forget(name)
-        return True
 
     def _discard(self, temporary: str) -> None:
         with self.mutex:
@@ -336,15 +375,23 @@ class Folder:
         known = self._sizes[bucket]
         for name in known.keys() - entries.keys():
             self._forget(name)
-        # A temporary file may have been seen before it had its size.
-        for name in entries.keys() - (known.keys() - self._temporaries):
+        for name, entry in entries.items():
+            # A file with no size yet is a new temporary one, or could not be measured last time.
+            if known.get(name, 0) > _ENTRY_BYTES:
+                continue
             temporary = _TEMPORARY.fullmatch(name)
-            if FileId.parse(temporary[1] if temporary else name) and _bucket(name) == bucket:
-                with contextlib.suppress(FileNotFoundError):
-                    status = entries[name].stat(follow_symlinks=False)
-                    self._note(name, status.st_size, status.st_mtime)
-                    if not temporary:
-                        self._on_change(name, True)
+            if not (FileId.parse(temporary[1] if temporary else name) and _bucket(name) == bucket):
+                continue
+            is_new = name not in known
+            try:
+                status = entry.stat(follow_symlinks=False)
+                self._note(name, status.st_size, status.st_mtime)
+            except FileNotFoundError:
+                continue
+            except OSError:
+                self._note(name, 0, 0.0)
+            if is_new and not temporary:
+                self._on_change(name, True)
 
     def _note(self, name: str, size: int, used_at: float) -> None:
         sizes = self._sizes[_bucket(name)]
@@ -376,7 +423,7 @@ def _regular_files(path: Path) -> dict[str, os.DirEntry[str]]:
 
 
 def _sync(path: Path) -> None:
-    """So that a power cut does not undo an erasure."""
+    """Flushes a file or folder, so that a power cut does not undo an erasure."""
     fd = open_extent(path)
     try:
         os.fsync(fd)
@@ -432,10 +479,15 @@ def _is_abandoned(temporary: Path) -> bool:
         return True
 
 
-def _is_newer(path: Path) -> bool:
+def _is_damaged(path: Path) -> bool:
+    """Only if its header or its size proves it."""
+    file_id = FileId.parse(path.name)
+    assert file_id
     try:
         with open(open_extent(path), "rb", 0) as file:
-            check_preamble(file.read(SECTOR))
-    except (Damaged, OSError) as error:
-        return isinstance(error, NewerFormat)
+            read_header(file.fileno(), file_id)
+    except (NewerFormat, OSError):
+        return False
+    except Damaged:
+        return True
     return False

@@ -15,14 +15,14 @@ from strata_vllm import logger
 from strata_vllm.device.pages import Buffer
 from strata_vllm.storage.extent import Damaged
 
-# kvikio and cuFile each fall back to POSIX in silence unless told not to, before they start.
+# kvikio and cuFile each silently fall back to POSIX, unless these are set before they load.
 _NO_FALLBACK = {"KVIKIO_COMPAT_MODE": "OFF", "CUFILE_ALLOW_COMPAT_MODE": "false"}
 _PROBE_TIMEOUT_S = 60
 _PROBE_BYTES = 1 << 20
 
 
 class GdsRefused(Exception):
-    """cuFile failed, which says nothing against the file."""
+    """cuFile failed. That does not mean that the file is damaged."""
 
 
 class GpuWindow:

@@ -53,6 +53,12 @@ def dram_per_pool(settings: Settings, pools: int, local_pools: int, ranks_per_po
     # The other ranks are pinning meanwhile, so what is free says little of their shares.
     rank_bytes = psutil.Process().memory_info().rss + window
     most = min(available - window, total // local_pools - ranks_per_pool * rank_bytes)
+    if window > min(available, total // (local_pools * ranks_per_pool)):
+        raise ConfigError(
+            f"Strata's staging_size of {format_size(window)} for each rank does not fit: this "
+            f"container may use {format_size(total)} of memory, of which {format_size(available)} "
+            "is free. Lower staging_size, or give the container more memory."
+        )
     if settings.dram_size is None:
         share = int(total * _DEFAULT_SHARE) // local_pools
         return max(0, min(share, _DEFAULT_MOST_PER_GPU * ranks_per_pool, most * 3 // 4))

@@ -12,7 +12,7 @@ from strata_vllm.storage.extent import Damaged
 
 
 class PosixFile:
-    """Offsets, sizes and addresses are whole sectors. The descriptor stays the caller's."""
+    """Offsets, sizes and addresses are whole sectors. The caller closes the descriptor."""
 
     def __init__(self, fd: int, on_refusal: Callable[[OSError], None]) -> None:
         self._fd, self._on_refusal = fd, on_refusal

@@ -51,9 +51,9 @@ def drive_rates(
         file = PosixFile(scratch.fileno(), refusals.append)
 
         def rate(move: Callable[[Any, int], None]) -> float:
-            def work(lane: int) -> None:
-                for offset in offsets[lane :: len(buffers)]:
-                    move(buffers[lane], offset)
+            def work(thread: int) -> None:
+                for offset in offsets[thread :: len(buffers)]:
+                    move(buffers[thread], offset)
                     on_progress(chunk_bytes)
 
             began = time.perf_counter()

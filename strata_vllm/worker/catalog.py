@@ -132,13 +132,11 @@ class Catalog:
                 deletes, self._deletes = self._deletes, {}
             if not deletes:
                 return
-            try:
-                self.folder.remove(deletes)
-            finally:
-                # The scheduler has forgotten these. Corrupt ones are left to the folder's budget.
-                for name, used_at in deletes.items():
-                    if used_at < math.inf:
-                        self._queue_header(name)
+            self._attempt(lambda: self.folder.remove(deletes))
+        # The scheduler has forgotten these, so report those that stay, unless they are corrupt.
+        for name, used_at in deletes.items():
+            if used_at < math.inf:
+                self._queue_header(name)
 
     def _own_file(self, name: str) -> FileId | None:
         file_id = FileId.parse(name)
@@ -193,11 +191,11 @@ class Catalog:
             if full := rescan or time.monotonic() > full_scan_at:
                 full_scan_at = time.monotonic() + _FULL_SCAN_S
                 self.folder.invalidate()
-            # Each is tried whatever became of the last: a read-only folder can still be served.
+            # One failure does not skip the rest, since a read-only folder can still be served.
             self._attempt(self.folder.refresh)
             self._attempt(self._run_erasures)
-            self._attempt(self._run_touches)
-            self._attempt(self.run_deletes)
+            self._run_touches()
+            self.run_deletes()
             if full:
                 self._attempt(self.folder.tidy)
             for name in self.folder.names() if rescan else ():

@@ -20,23 +20,23 @@ from strata_vllm.worker.catalog import Catalog
 from strata_vllm.worker.dram_copier import DramCopier
 from strata_vllm.worker.drive import Drive
 from strata_vllm.worker.extent_reader import ExtentReader
-from strata_vllm.worker.reads import Reads
+from strata_vllm.worker.reads import ReadQueue
 from strata_vllm.worker.scatter import Scatter
-from strata_vllm.worker.staging import Route, Window
+from strata_vllm.worker.staging import Route, StagingWindow
 from strata_vllm.worker.stats import WorkerStats
 from strata_vllm.worker.transfer import Transfer
-from strata_vllm.worker.writes import Writes, Writing
+from strata_vllm.worker.writes import WriteQueue, WriteTask
 
 _DEFAULT_SHARE = 0.8
 # Writing threads for each drive. Each keeps one staging buffer, and reads share the others.
 _WRITERS = 4
-# Past this, the server starts and the rest of the headers follow while it serves.
+# After this long the server starts, and the remaining headers are read while it serves.
 _SCAN_TIMEOUT_S = 120.0
 
 
 @dataclass(frozen=True)
 class ShardInfo:
-    """Whose files these are."""
+    """Which shard of which model this rank holds. It determines the names of its files."""
 
     namespace: str
     model: str
@@ -70,7 +70,7 @@ class Disk:
         self.capacity_bytes = _set_limits(catalogs, settings.disk_size)
 
         per_drive = max(2, settings.staging_size // self._chunk_bytes // len(catalogs))
-        self.window = Window(device, per_drive * len(catalogs), self._chunk_bytes)
+        self.window = StagingWindow(device, per_drive * len(catalogs), self._chunk_bytes)
         refusals = [self._try_gds(settings, path) for path in settings.disk_path]
         buffers, writers = self.window.buffers(), max(1, min(_WRITERS, per_drive // 4))
 
@@ -79,15 +79,15 @@ class Disk:
         self.drives: list[Drive] = []
         self.paths: list[str] = []
         self._reported_offline: set[int] = set()
-        self._reads: dict[Drive, Reads] = {}
-        self._writes: dict[Drive, Writes] = {}
+        self._reads: dict[Drive, ReadQueue] = {}
+        self._writes: dict[Drive, WriteQueue] = {}
         for number, (catalog, refusal) in enumerate(zip(catalogs, refusals, strict=True)):
             own = buffers[number * per_drive :][:per_drive]
             drive = Drive(catalog, not refusal, stats)
-            reads = self._reads[drive] = Reads(
+            reads = self._reads[drive] = ReadQueue(
                 drive, device, own[writers:], self._chunk_bytes, stats
             )
-            self._writes[drive] = Writes(
+            self._writes[drive] = WriteQueue(
                 drive, device, own[:writers], self._chunk_bytes, stats, reads.idle
             )
             self.drives.append(drive)
@@ -95,7 +95,7 @@ class Disk:
             catalog.start()
 
     def max_extent_blocks(self, page_bytes: list[int]) -> int:
-        """So many that one layer, and the header too, is one write."""
+        """The most blocks for which one layer fits a chunk, and the header does too."""
         header_bytes = 2 * (8 * len(page_bytes) + MAX_KEY_BYTES)
         return min(MAX_BLOCKS, self._chunk_bytes // max([header_bytes, *page_bytes]))
 
@@ -135,7 +135,7 @@ class Disk:
     def read(self, work: dict[Transfer, list[Read]]) -> None:
         """Takes all of a step's reads at once, so that its loads move together."""
         readers: dict[Drive, dict[Transfer, list[ExtentReader]]] = {}
-        # Asked once, since a load's pieces stay in order only if all take one way.
+        # Read once, since a load's pieces stay in order only if they all take the same route.
         has_gds = {drive: drive.gds for drive in self.drives}
         for transfer, reads in work.items():
             for read in reads:
@@ -149,7 +149,7 @@ class Disk:
         if not (drives := [drive for drive in self.drives if drive.writable]):
             transfer.fail()
             return
-        # The least full, which makes equal drives take turns and so share every long read.
+        # The least full drive. Equal drives then alternate, which stripes long reads across them.
         drive = min(drives, key=self._fill)
         shard_info, route = self._shard_info, self._route(drive, job.group, job.from_gpu, drive.gds)
         page_bytes = route.pages.page_bytes
@@ -166,7 +166,7 @@ class Disk:
             checksums=bytes(8 * len(job.keys) * len(page_bytes)),
         )
         if drive.accept(transfer, job.name):
-            self._writes[drive].submit(Writing(transfer, job, header, route))
+            self._writes[drive].submit(WriteTask(transfer, job, header, route))
 
     def erase(self, transfer: Transfer, job: Erase) -> None:
         for drive in self.drives:

@@ -51,7 +51,7 @@ class _Slice:
 
 
 class DramCopier:
-    """A thread and a stream. The model's thread never pays for the queueing."""
+    """Queues copies on its own thread and stream, so that the model's thread does not have to."""
 
     def __init__(self, device: Device, stats: WorkerStats, to_gpu: bool) -> None:
         self._stats, self._to_gpu = stats, to_gpu
@@ -62,7 +62,7 @@ class DramCopier:
         self._submitted: list[Iterator[Piece]] = []
         self._changed = threading.Condition()
         self._closed = False
-        # The rest is the thread's own.
+        # Only the copier's thread uses the fields below.
         self._queue: list[_Queued] = []
         self._numbers = itertools.count()
         self._in_flight: deque[_Slice] = deque()
@@ -117,7 +117,7 @@ class DramCopier:
     def _take_slice(self) -> list[Piece]:
         """The most urgent pieces of one kind: for a step, one layer of all its loads."""
         first, size = self._queue[0], 0
-        # The link idles between a drive's batches, so one call can take the room of both slices.
+        # The link is idle between a drive's batches, so one call may be as large as both slices.
         most = SLICE_BYTES * (_BACKGROUND_SLICES if first.from_disk and not self._in_flight else 1)
         pieces: list[Piece] = []
         while self._queue and self._queue[0][:2] == first[:2]:
@@ -166,7 +166,7 @@ class DramCopier:
 def dram_pieces(
     transfer: Transfer, copy: Copy, dram: PageMap, gpu: PageMap, to_gpu: bool
 ) -> Iterator[Piece]:
-    """In layer order, and none over a slice unless one page is."""
+    """Cuts a copy into pieces, in layer order. Each is at most a slice, or a single page."""
     slots, blocks = dram.addresses(copy.slots), gpu.addresses(copy.blocks)
     sources, targets = (slots, blocks) if to_gpu else (blocks, slots)
     for layer, page in enumerate(gpu.page_bytes):

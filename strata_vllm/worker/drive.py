@@ -131,9 +131,11 @@ class Drive:
                 corrupt = self._count_read_failure(transfer, extent, error)
         else:
             self._on_other_error(error)
-        transfer.fail(extent if corrupt else None)
+        if corrupt:
+            transfer.fail(extent)
         if len(self._failed_since_success) >= _FAILING_FILES and self.online:
             self._go_offline("failing_disk", f"reads keep failing: {error}")
+        transfer.fail()
 
     def on_write_error(self, transfer: Transfer, error: Exception) -> None:
         code = getattr(error, "errno", 0)
@@ -164,9 +166,7 @@ class Drive:
                 and now - failures.first_at >= UNREADABLE_AFTER_S
                 and self._successes > failures.successes_before
             )
-            if unreadable:
-                del self._read_failures[extent]
-            elif len(self._read_failures) > _MOST_TRACKED_FILES:
+            if len(self._read_failures) > _MOST_TRACKED_FILES:
                 del self._read_failures[next(iter(self._read_failures))]
         if unreadable:
             message = f"dropping extent {extent} in {self.root}, which keeps failing: {error}"

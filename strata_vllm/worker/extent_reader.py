@@ -35,7 +35,7 @@ class ExtentReader:
         self._cleanup = contextlib.ExitStack()
 
     def open(self, chunk_bytes: int) -> list[PlannedChunk]:
-        """Checks the header, which the plan rests on."""
+        """Opens the file, checks its header, and plans its chunks."""
         path = next((path for path in self._paths[:-1] if path.exists()), self._paths[-1])
         fd = open_extent(path)
         self._cleanup.callback(os.close, fd)

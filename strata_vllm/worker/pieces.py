@@ -47,7 +47,7 @@ class Piece:
 
 @dataclass(slots=True, eq=False)
 class DiskPiece(Piece):
-    """Pages from a file. They count as arrived only once their checksums have proved right."""
+    """Pages from a file. They count as arrived only once their checksums match."""
 
     checksums: bytes
     extent: str
@@ -56,14 +56,14 @@ class DiskPiece(Piece):
     buffer: StagingBuffer | None
     release_buffer: Callable[[StagingBuffer], None]
     stop_timing: Callable[[], None] | None
-    # The load has a later piece that is just as urgent, so this one may wait to share its calls.
+    # The load has a later piece of the same priority, so this one may wait to be batched with it.
     may_wait: bool = False
 
     def copied(self) -> None:
         """The pages are in place, so all that is left is to checksum them there."""
         self.pages[0], self.pages[1] = self.pages[1], 0
         self._release()
-        # Stops the drive's clock now. If the load fails, no later piece triggers this one's launch.
+        # Stop timing now: if the load fails, no later piece comes to trigger this one's launch.
         if self.may_wait:
             self.end()
 
@@ -83,7 +83,7 @@ _AnyPiece = TypeVar("_AnyPiece", bound=Piece)
 
 
 def begin_copies(pieces: list[_AnyPiece]) -> list[_AnyPiece]:
-    """Returns those that may touch their transfers' memory until `end_copy`, and ends the rest."""
+    """Ends the pieces of failed transfers. Returns the others, which each need an `end_copy`."""
     live = []
     for piece in pieces:
         if piece.transfer.begin_copy():

@@ -22,6 +22,7 @@ from strata_vllm.worker.transfer import Transfer
 # Reads in flight, unless the window is larger than the default. With chunks of 8 MiB, a step's
 # load finds at most 64 MiB ahead of it.
 _DEPTH = 8
+_MOST_DEPTH = 256
 # A short load is cut finer than `chunk_size`, so that its first chunks are scattered while the
 # rest are read.
 _LEAST_CHUNKS = 16
@@ -36,7 +37,7 @@ _Task = tuple[float, int, ExtentReader, PlannedChunk | None]
 
 
 @dataclass(eq=False, slots=True)
-class _Reading:
+class _TransferReads:
     """What one transfer needs of this drive."""
 
     transfer: Transfer
@@ -49,7 +50,7 @@ class _Reading:
     unfinished: dict[ExtentReader, int] = field(default_factory=dict)
 
     def urgency(self, now: float) -> tuple[int, float]:
-        """A step's loads by layer; then admitted requests, and last prefetch, by response ratio."""
+        """Highest for a step's loads, by layer. Then other loads, then prefetch, by wait a byte."""
         transfer = self.transfer
         if transfer.for_step:
             return 2, -self.tasks[0][0]
@@ -57,7 +58,7 @@ class _Reading:
         return isinstance(transfer.job, Load), ratio
 
 
-class Reads:
+class ReadQueue:
     def __init__(
         self,
         drive: Drive,
@@ -68,11 +69,11 @@ class Reads:
     ) -> None:
         self._drive, self._chunk_bytes, self._stats = drive, chunk_bytes, stats
         self._free, self._gpu_batches = buffers, device.is_gpu
-        # Batches save calls. With one stream for each, a full window takes one round of launches.
+        # Chunks go on in batches, sized so that one launch on each stream empties the window.
         self._batch_chunks = len(buffers) // STREAMS
         self._batch: list[tuple[ExtentReader, DiskPiece]] = []
-        # Those with tasks that no thread has taken yet.
-        self._readings: dict[_Reading, None] = {}
+        # The transfers that have tasks which no thread has taken yet.
+        self._readings: dict[_TransferReads, None] = {}
         self._numbers = itertools.count()
         self._stop_timing = partial(stats.stop, Direction.DISK_READ)
         self._lock = threading.Lock()
@@ -81,7 +82,7 @@ class Reads:
         self._closed = False
         self.idle = threading.Event()
         self.idle.set()
-        for _ in range(min(len(buffers), max(_DEPTH, len(buffers) // 4))):
+        for _ in range(min(len(buffers), _MOST_DEPTH, max(_DEPTH, len(buffers) // 4))):
             start_thread("read", device, partial(self._run, drive.new_call()))
 
     def submit(self, work: dict[Transfer, list[ExtentReader]]) -> None:
@@ -89,7 +90,7 @@ class Reads:
             for transfer, readers in work.items():
                 size = sum(reader.size for reader in readers)
                 fine = max(size // _LEAST_CHUNKS, _SMALLEST_CHUNK_BYTES)
-                reading = _Reading(transfer, min(self._chunk_bytes, fine), size)
+                reading = _TransferReads(transfer, min(self._chunk_bytes, fine), size)
                 for number, reader in enumerate(readers):
                     self._add(reading, reader, _STEP_OPEN if transfer.for_step else number, [None])
             self._changed.notify()
@@ -101,7 +102,7 @@ class Reads:
 
     def _add(
         self,
-        reading: _Reading,
+        reading: _TransferReads,
         reader: ExtentReader,
         place: float,
         chunks: list[PlannedChunk] | list[None],
@@ -144,7 +145,7 @@ class Reads:
             if not left:
                 reader.close()
 
-    def _take(self) -> tuple[_Reading, _Task, StagingBuffer | None] | None:
+    def _take(self) -> tuple[_TransferReads, _Task, StagingBuffer | None] | None:
         with self._lock:
             while not (self._closed or (reading := self._next_reading())):
                 self._deliver()
@@ -161,11 +162,11 @@ class Reads:
                     self.idle.set()
             reading.in_flight.append(task[0])
             buffer = self._free.pop() if task[-1] else None
-            # One at a time, since threads that all woke at once would delay the first read.
+            # Threads wake one at a time, since waking them all would delay the first read.
             self._wake_another()
             return reading, task, buffer
 
-    def _next_reading(self) -> _Reading | None:
+    def _next_reading(self) -> _TransferReads | None:
         if not (self._readings and self._free):
             return None
         if len(self._readings) == 1:
@@ -182,7 +183,7 @@ class Reads:
     ) -> DiskPiece:
         chunk, checksums, pages = planned
         size = reader.fetch(chunk, pages, buffer)
-        # The clock runs on until the piece has arrived, so a GPU that is slow to take it counts.
+        # Timing stops only when the piece has arrived, so it includes any wait for the GPU.
         self._stats.moved(Direction.DISK_READ, size)
         order = (Priority.STEP, chunk.layers.start) if transfer.for_step else (Priority.STAGED, 0)
         return DiskPiece(
@@ -199,7 +200,7 @@ class Reads:
             self._stop_timing,
         )
 
-    def _stage(self, reading: _Reading, reader: ExtentReader, piece: DiskPiece) -> None:
+    def _stage(self, reading: _TransferReads, reader: ExtentReader, piece: DiskPiece) -> None:
         reading.queued_bytes -= piece.size
         self._batch.append((reader, piece))
         # A step needs whole layers, and any other load needs all its chunks.

@@ -16,10 +16,10 @@ from strata_vllm.worker.pieces import (
 from strata_vllm.worker.stats import WorkerStats
 from strata_vllm.worker.threads import start_thread
 
-# Beside a prefill, a kernel starts only when one of the model's ends, and a stream's next kernel
-# misses that gap. Several streams let all that was read meanwhile start in the same one.
+# During a prefill, a kernel can start only in the gap after one of the model's, and each stream
+# starts at most one there. With several streams, all ready pieces start in the same gap.
 STREAMS = 4
-# Pieces that are in place hold no buffer, so this many may wait for one launch.
+# Pieces that are already at their targets hold no buffer, so this many may wait for one launch.
 _MOST_WAITING = 32
 
 

@@ -1,4 +1,4 @@
-"""The window that disk transfers pass through, and the way from a file to its pages."""
+"""The staging buffers that disk transfers pass through, and their routes."""
 
 import contextlib
 from collections.abc import Callable
@@ -17,16 +17,16 @@ from strata_vllm.storage.posix import PosixFile
 
 @dataclass(eq=False, slots=True)
 class StagingBuffer:
-    """Room for one chunk."""
+    """Holds one chunk."""
 
     host: Buffer
-    # The same room on the GPU, where GPUDirect Storage works.
+    # Its counterpart in GPU memory, if GPUDirect Storage is in use.
     gpu: Buffer | None
-    # A sector of pinned zeros, which pad a file where another request's KV would show through.
+    # The address of a sector of zeros. Files are padded from it, so that no stale KV is written.
     zeros: int
 
 
-class Window:
+class StagingWindow:
     def __init__(self, device: Device, count: int, chunk_bytes: int) -> None:
         self._device, self._count = device, count
         # A chunk may start and end within a sector.
@@ -54,7 +54,7 @@ class Window:
         ]
 
     def close(self, in_use: bool) -> None:
-        """A read that hangs may yet fill its buffer, so GPU memory `in_use` is never freed."""
+        """A hung read may still fill its buffer, so GPU memory `in_use` is never freed."""
         self.host.close()
         if self.gpu and not in_use:
             with self._device.current():
@@ -63,11 +63,11 @@ class Window:
 
 @dataclass(frozen=True)
 class Route:
-    """The memory at the far end of a file, and the way there."""
+    """The memory that a file's pages go to or come from, and the kind of I/O that moves them."""
 
     pages: PageMap
     on_gpu: bool
-    # Set if the way is GPUDirect Storage.
+    # Set for GPUDirect Storage.
     gpu_window: gds.GpuWindow | None
     on_direct_refusal: Callable[[OSError], None]
 

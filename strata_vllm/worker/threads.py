@@ -9,7 +9,7 @@ from strata_vllm.device import Device
 
 
 def start_thread(name: str, device: Device, work: Callable[[], None], batch: bool = True) -> None:
-    """`work` runs with the device current. A `batch` thread takes no other's core as it wakes."""
+    """`work` runs with the device current. A `batch` thread preempts no other when it wakes."""
 
     def run() -> None:
         if batch:
@@ -21,6 +21,6 @@ def start_thread(name: str, device: Device, work: Callable[[], None], batch: boo
 
 
 def _run_as_batch() -> None:
-    """Reads end in bunches, and their threads would push the model's off its core."""
+    """Many reads end at once, and their threads would otherwise preempt the model's thread."""
     with contextlib.suppress(OSError):  # some sandboxes refuse
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -39,7 +39,7 @@ class Transfer:
     def begin_copy(self) -> bool:
         """Precedes every access to the job's memory, and refuses once the job has failed.
 
-        Never wait for a disk before `end_copy`: a hung one would keep the memory for ever.
+        Make no disk call before `end_copy`: a hung drive would pin the memory for ever.
         """
         with self._lock:
             self._copying += not self.failed

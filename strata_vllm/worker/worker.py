@@ -46,7 +46,7 @@ _SWITCH_INTERVAL_S = 0.0002
 _HEALTH_CHECK_S = 0.25
 
 
-class WeightWatch(Protocol):
+class WeightSource(Protocol):
     revision: int
 
     def changes(self, check_model: bool) -> RankWeights | None:
@@ -55,7 +55,7 @@ class WeightWatch(Protocol):
 
 @dataclass
 class Received:
-    """What vLLM is told of loads."""
+    """The loads that have ended, in the form that vLLM's hooks return."""
 
     finished: set[str] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
@@ -77,7 +77,7 @@ class Worker:
         gpu: dict[int, PageMap],
         rank: int,
         shard_info: ShardInfo,
-        weights: WeightWatch,
+        weights: WeightSource,
         slots: int,
         shared_dram_fd: int = -1,
     ) -> None:
@@ -144,14 +144,14 @@ class Worker:
         return bool(self._fenced)
 
     def fence(self, layer: int) -> None:
-        """Holds the model until this step's loads have brought the layer, or have failed."""
+        """Blocks the model until this step's loads have delivered the layer, or have failed."""
         self._fence(self._unfenced_layers & {layer})
 
     def fence_all(self) -> None:
         self._fence(set(self._unfenced_layers))
 
     def end_forward(self, layers_were_fenced: bool = True) -> None:
-        """After this, a layer-wise load has either proved right or failed."""
+        """After this, a layer-wise load has either passed its checksums or failed."""
         self.fence_all()
         for transfer in self._fenced:
             if not layers_were_fenced:
@@ -201,13 +201,17 @@ class Worker:
         return report
 
     def drain(self, timeout_s: float) -> None:
-        """Lets open transfers finish, and stops those that take longer."""
+        """Lets open transfers finish, and fails those that take longer."""
         deadline = time.monotonic() + timeout_s
-        for transfer in self._open.values():
-            while not transfer.ended:
-                if time.monotonic() > deadline:
-                    transfer.fail()
-                time.sleep(0.005)
+        while running := [transfer for transfer in self._open.values() if not transfer.ended]:
+            overdue_s = time.monotonic() - deadline
+            if overdue_s > STALL_S:  # a failed transfer waits only for its copies on the GPU
+                self.stats.fault("device", "drain", f"a copy has taken over {STALL_S:g} s")
+                return
+            for transfer in running if overdue_s > 0 else ():
+                transfer.fail()
+            self._check_deadlines()
+            time.sleep(0.005)
 
     def sleep(self, timeout_s: float) -> None:
         """Nothing touches the weights or the KV cache until a plan says that they are back."""
@@ -262,7 +266,7 @@ class Worker:
 
     def _open_transfer(self, job: Job, computed: Event | None) -> Transfer | None:
         """Returns the transfer if there is work to do on it."""
-        # An identical rank fills the DRAM and the files that this one shares.
+        # A rank that shares an identical rank's DRAM and files has nothing to do but loads.
         idle = isinstance(job, PollWorkers) or not (
             self._shard_info.writes or isinstance(job, Load)
         )
@@ -288,7 +292,7 @@ class Worker:
         return dram_pieces(transfer, copy, self._dram[copy.group], self._gpu[copy.group], to_gpu)
 
     def _pages_by_layer(self, job: Job) -> list[int]:
-        """A write just waits for its file to be published, and an erasure for each record."""
+        """What the transfer counts down: pages, or a write's file, or an erasure's records."""
         blocks = dict.fromkeys(self._gpu, 0)
         match job:
             case Load():

@@ -1,4 +1,4 @@
-"""Writes extents to one drive, in the time that reads leave."""
+"""Writes extents to one drive. Reads have priority."""
 
 import contextlib
 import threading
@@ -22,12 +22,12 @@ from strata_vllm.worker.stats import WorkerStats
 from strata_vllm.worker.threads import start_thread
 from strata_vllm.worker.transfer import Cancelled, Transfer
 
-# A write gives way to reads for at most this long a chunk: it may be holding GPU blocks.
+# Each chunk waits for reads for at most this long, since the write may be pinning GPU blocks.
 _YIELD_S = 0.05
 
 
 @dataclass(eq=False)
-class Writing:
+class WriteTask:
     transfer: Transfer
     job: Write
     header: Header
@@ -38,7 +38,7 @@ class Writing:
         return layer_offsets(self.header.page_bytes, self.header.blocks)[-1]
 
 
-class Writes:
+class WriteQueue:
     """Each thread keeps one staging buffer, and writes one extent at a time."""
 
     def __init__(
@@ -51,7 +51,7 @@ class Writes:
         reads_idle: threading.Event,
     ) -> None:
         self._drive, self._stats, self._reads_idle = drive, stats, reads_idle
-        self._queue: deque[Writing] = deque()
+        self._queue: deque[WriteTask] = deque()
         self._changed = threading.Condition()
         self._closed = False
         # Bytes that are queued for writing, and not reserved in the folder yet.
@@ -60,10 +60,10 @@ class Writes:
             writer = ExtentWriter(device, buffer, chunk_bytes)
             start_thread("write", device, partial(self._run, writer, drive.new_call()))
 
-    def submit(self, writing: Writing) -> None:
+    def submit(self, task: WriteTask) -> None:
         with self._changed:
-            self._queue.append(writing)
-            self.queued_bytes += writing.data_bytes
+            self._queue.append(task)
+            self.queued_bytes += task.data_bytes
             self._changed.notify()
 
     def close(self) -> None:
@@ -77,16 +77,16 @@ class Writes:
                 self._changed.wait_for(lambda: self._queue or self._closed)
                 if self._closed:
                     return
-                writing = self._queue.popleft()
-                self.queued_bytes -= writing.data_bytes
+                task = self._queue.popleft()
+                self.queued_bytes -= task.data_bytes
             try:
-                self._write(writer, call, writing)
+                self._write(writer, call, task)
             except Exception as error:
-                self._drive.on_write_error(writing.transfer, error)
+                self._drive.on_write_error(task.transfer, error)
             call.began = None
 
-    def _write(self, writer: "ExtentWriter", call: DiskCall, writing: Writing) -> None:
-        transfer, job, header = writing.transfer, writing.job, writing.header
+    def _write(self, writer: "ExtentWriter", call: DiskCall, task: WriteTask) -> None:
+        transfer, job, header = task.transfer, task.job, task.header
         if transfer.failed or not self._drive.writable:
             raise Cancelled
         if transfer.computed:
@@ -99,16 +99,16 @@ class Writes:
             with self._stats.moving(Direction.DISK_WRITE, size):
                 yield
 
-        catalog, size = self._drive.catalog, len(header.encode()) + writing.data_bytes
+        catalog, size = self._drive.catalog, len(header.encode()) + task.data_bytes
         call.began = time.monotonic()
         catalog.run_deletes()
-        call.began = time.monotonic()  # each may wait for the folder's lock
+        call.began = time.monotonic()  # restarted, since `create` waits for the lock too
 
         def is_erased() -> bool:
             return transfer.failed or catalog.is_erased(job)
 
         with catalog.folder.create(str(header.file_id), size, job.used_at, is_erased) as target:
-            writer.write(header, job.sources, target, writing.route, transfer, disk_call)
+            writer.write(header, job.sources, target, task.route, transfer, disk_call)
         catalog.report_added(header, job.used_at)
         transfer.arrived(slice(0, 1), 1)
 

@@ -155,13 +155,13 @@ def test_verify_names_short_and_swapped_files(strata, folder):
     assert f"{swapped}: it holds another extent" in output
 
 
-def test_a_newer_format_is_neither_damaged_nor_whole_nor_cleared(strata, folder):
+def test_a_newer_format_is_neither_damaged_nor_whole_and_is_erased(strata, folder):
     make_newer(path := store(folder, describe()))
     report = strata("verify", folder.root, "--json", status=2)
     assert ([f["cause"] for f in report["unchecked"]], report["damaged"]) == (["newer_format"], [])
-    for flags in ([], ["--dry-run"]):
-        assert "0 files, 0 B.\nLeft 1 file of a newer" in strata("clear", folder.root, *flags)
     assert path.exists()
+    assert "Removed 1 file" in strata("clear", folder.root)
+    assert not path.exists()
 
 
 @pytest.mark.parametrize(("code", "status"), [(errno.EIO, 1), (errno.EPERM, 2), (errno.ESTALE, 0)])

@@ -31,9 +31,9 @@ def test_records_come_back_and_a_damaged_one_erases_nothing(erasures, data):
 
 
 def listener(root):
-    heard = []
-    (folder := Folder(root, on_erasure=heard.append)).refresh()
-    return folder, heard
+    seen = []
+    (folder := Folder(root, on_erasure=seen.append)).refresh()
+    return folder, seen
 
 
 def test_no_covered_file_is_published_until_somebody_has_finished_the_erasure(folder):
@@ -58,9 +58,9 @@ def test_whoever_comes_late_to_an_erasure_leaves_the_new_files(folder):
     assert again.exists()
 
 
-def test_a_server_hears_each_later_erasure_once(folder):
+def test_a_server_sees_each_later_erasure_once(folder):
     folder.start_erasure(b"too soon")
-    server, heard = listener(folder.root)
+    server, seen = listener(folder.root)
     for token in (b"first...", b"first...", b"second.."):
         folder.start_erasure(token)
         folder.finish_erasures()
@@ -68,15 +68,15 @@ def test_a_server_hears_each_later_erasure_once(folder):
     (folder.root / "strata.lock").unlink()
     Folder(folder.root).start_erasure(b"third...")
     server.refresh()
-    assert [each.token for each in heard] == [b"first...", b"second..", b"third..."]
+    assert [each.token for each in seen] == [b"first...", b"second..", b"third..."]
 
 
 def test_a_server_that_has_missed_records_erases_everything(folder):
-    server, heard = listener(folder.root)
+    server, seen = listener(folder.root)
     for number in range(MAX_RECORDS + 1):
         folder.start_erasure(b"%8d" % number, describe(model="other").namespace, before=1)
     server.refresh()
-    assert [(each.namespace, each.before) for each in heard] == [("", math.inf)]
+    assert [(each.namespace, each.before) for each in seen] == [("", math.inf)]
     assert (folder.root / "strata.lock").stat().st_size <= 4096
 
 

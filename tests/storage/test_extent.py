@@ -149,7 +149,7 @@ def test_a_flipped_bit_is_caught_anywhere_but_in_padding_that_is_never_used(fold
         else:
             outcomes[cause(path, header)] += 1
         flip(path, bit)
-    assert outcomes["bad_header"] + outcomes["newer_format"] == SECTOR
+    assert outcomes["bad_header"] == SECTOR
     assert outcomes["bad_checksum"] == expected.size
 
 

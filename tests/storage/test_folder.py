@@ -162,15 +162,40 @@ def test_only_its_own_files_are_deleted(folder, tmp_path):
     assert all(present([precious, link, pipe, subfolder, *files]))
 
 
-def test_a_newer_format_is_counted_but_never_removed(folder):
+def test_a_newer_format_is_counted_and_evicted_in_its_turn(folder):
     folder.limit = room_for(2)
-    newer, old = fill(folder, 2)
+    old, newer = fill(folder, 2)
     make_newer(newer)
     before = newer.read_bytes()
-    remove(folder, newer)
-    store(folder, describe(9))
+    store(folder, describe(8), used_at=2e9)
     assert not old.exists()
     assert newer.read_bytes() == before
+    store(folder, describe(9), used_at=2e9)
+    assert not newer.exists()
+
+
+@pytest.mark.parametrize("grown_to", [4 * SMALL, 1 << 30])
+def test_a_file_that_has_grown_does_not_evict_the_others(folder, grown_to):
+    paths, restarted = fill(folder, 4), Folder(folder.root)
+    os.truncate(paths[-1], grown_to)
+    restarted.limit = room_for(5)
+    restarted.tidy()
+    assert present(paths) == [True, True, True, False]
+
+
+def test_a_file_that_another_process_has_used_since_is_not_removed(folder):
+    now, paths = time.time(), fill(folder, 4)
+    for path, used_at in zip(paths, [now - 9, now - 9.9995, now + 3600, now - 9], strict=True):
+        os.utime(path, (used_at, used_at))
+    folder.remove({path.name: now - 10 for path in paths} | {paths[3].name: math.inf})
+    assert present(paths) == [True, False, False, False]
+
+
+def test_a_touch_lowers_only_a_time_in_the_future(folder):
+    (path,), now = fill(folder, 1), int(time.time())
+    for used_at, expected in [(now - 5, now - 5), (now - 9, now - 5), (now + 99,) * 2, (now,) * 2]:
+        folder.touch(path.name, used_at)
+        assert path.stat().st_mtime == expected
 
 
 @pytest.mark.parametrize("umask", [0o000, 0o022, 0o277, 0o777], ids=oct)
@@ -245,9 +270,72 @@ def test_a_held_lock_fails_changes_but_not_readers(folder, monkeypatch):
     assert store(folder, describe(9)).exists()
 
 
-def test_a_folder_that_was_removed_whole_is_made_again(folder):
-    fill(folder, 3)
-    folder.root.rename(folder.root.with_name("gone"))
+def fail_on(monkeypatch, call, path):
+    real = getattr(os, call)
+
+    def failing(target, *arguments, **options):
+        if str(target) == str(path):
+            raising(errno.EIO)()
+        return real(target, *arguments, **options)
+
+    monkeypatch.setattr(os, call, failing)
+
+
+def test_a_subfolder_that_cannot_be_listed_loses_nothing_and_hides_no_other(folder, monkeypatch):
+    changes, paths = [], fill(folder, 8)
+    watcher = Folder(folder.root, lambda *change: changes.append(change))
+    failing = min(path.parent for path in paths)
+    for expected in ([path for path in paths if path.parent != failing], paths):
+        watcher.invalidate()
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
+            fail_on(patch, "scandir", failing)
+            watcher.refresh()
+        assert sorted(changes) == sorted((path.name, True) for path in expected)
+        watcher.refresh()
+
+
+def test_a_file_that_cannot_be_measured_is_still_listed(folder, monkeypatch):
+    paths, restarted = fill(folder, 3), Folder(folder.root)
+    with monkeypatch.context() as patch:
+        patch.setattr(os.DirEntry, "stat", raising(errno.EIO))
+        restarted.refresh()
+    assert sorted(restarted.names()) == sorted(path.name for path in paths)
+    restarted.invalidate()
+    restarted.refresh()
+    assert restarted.used == room_for(3)
+
+
+def test_one_file_that_cannot_be_removed_blocks_no_other(folder, monkeypatch):
+    folder.limit = room_for(3)
+    paths = fill(folder, 3)
+    fail_on(monkeypatch, "unlink", paths[0])
+    store(folder, describe(9), used_at=2e9)
+    assert present(paths) == [True, False, True]
+    with pytest.raises(OSError, match="Input/output"):
+        remove(folder, *paths)
+    assert present(paths) == [True, False, False]
+
+
+def test_a_temporary_file_that_cannot_be_opened_stays_and_blocks_no_write(folder, monkeypatch):
+    with folder.create(str(describe(7).file_id), SMALL, 1.0) as (_, temporary):
+        fail_on(monkeypatch, "open", temporary)
+        assert all(present([store(Folder(folder.root), describe(8)), temporary]))
+
+
+def test_an_erasure_by_age_takes_a_file_whose_age_cannot_be_read(folder, monkeypatch):
+    (path,) = fill(folder, 1)
+    with monkeypatch.context() as patch:
+        fail_on(patch, "stat", path)
+        fail_on(patch, "lstat", path)
+        folder.start_erasure(b"operator", before=1.5e9)
+        folder.finish_erasures()
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("removed", ["parent/cache", "parent"])
+def test_a_folder_that_was_removed_whole_is_made_again(tmp_path, removed):
+    fill(folder := Folder(tmp_path / "parent/cache"), 3)
+    (tmp_path / removed).rename(tmp_path / "gone")
     path = store(folder, describe(9))
     assert (folder.names(), folder.used) == ([path.name], room_for(1))
 

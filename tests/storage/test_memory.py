@@ -79,3 +79,11 @@ def test_a_size_is_for_the_whole_server_and_must_fit(pool_gib):
     assert pool_gib(64, 10, dram_size=10 * GIB) == 10
     with pytest.raises(ConfigError, match="does not fit"):
         pool_gib(64, 10, dram_size=10 * GIB, disk_path=("/cache",))
+
+
+@pytest.mark.parametrize("dram_size", [None, 0])
+def test_the_staging_windows_must_fit_too(pool_gib, dram_size):
+    settings = {"disk_path": ("/cache",), "staging_size": 20 * GIB, "dram_size": dram_size}
+    pool_gib(64, 60, pools=2, **settings)
+    with pytest.raises(ConfigError, match=r"staging_size of 20 GiB for each rank does not fit"):
+        pool_gib(64, 60, pools=4, **settings)
