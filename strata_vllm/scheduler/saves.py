@@ -87,8 +87,11 @@ class Saver:
             prompt - engine.reserved_tokens,
             prompt,
         )
-        for end in sorted({engine.align(min(end, request.store_tokens)) for end in ends}):
-            self._save(request, group, max(first, group.first_needed(end)), min(stop, end // size))
+        tokens = sorted({engine.align(min(end, request.store_tokens)) for end in ends})
+        starts = [group.first_needed(end) for end in tokens]
+        # Each window starts an extent, since DRAM can take back only an extent's leading blocks.
+        for start, end, next_start in zip(starts, tokens, [*starts[1:], stop], strict=True):
+            self._save(request, group, max(first, start), min(stop, end // size, next_start))
         if final:
             end = engine.align(stop * size)
             self._save(request, group, group.first_needed(end), end // size)
