@@ -66,7 +66,7 @@ class Setup:
     def shards(self):
         return 1 if self.identical_ranks else self.ranks
 
-    @property
+    @functools.cached_property
     def slot_bytes(self):
         groups = (group.kv_cache_specs.values() for group in SHAPES[self.shape])
         return round_up(max(sum(spec.page_size_bytes for spec in specs) for specs in groups))
@@ -164,6 +164,8 @@ class Engine:
         self._active_at = runtime.now
         self.truths, self.answers, self.computed_tokens = {}, {}, 0
         self.aborted, self.taken_back = set(), 0
+        # GPU blocks that a test holds.
+        self.taken_blocks = []
         # Set to a list, to collect the workers' reports.
         self.reports = None
 

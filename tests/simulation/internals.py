@@ -91,7 +91,7 @@ def _check_gpu_pins(engine, saves):
     scheduler, pool = engine.scheduler, engine.pool
     managers = scheduler.kv_cache_manager.coordinator.single_type_managers
     tables = [table for manager in managers for table in manager.req_to_blocks.values()]
-    tables += [blocks for _, blocks in scheduler.deferred_frees]
+    tables += [engine.taken_blocks, *(blocks for _, blocks in scheduler.deferred_frees)]
     holders = Counter(block.block_id for table in tables for block in table if not block.is_null)
     holders.update(block for save in saves for block in save.blocks)
     assert all(pool.blocks[b].ref_cnt == n for b, n in holders.items()), "a GPU pin leaks"

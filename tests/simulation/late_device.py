@@ -56,6 +56,9 @@ class LateDevice(CpuDevice):
         # A GPU's pages from disk cross the link and are summed in place, and a CPU's do not.
         self.is_gpu = runtime.rng.random() < 0.7
 
+    def pin(self, address, size):
+        return True
+
     def stream(self):
         return LateStream(self.compute.runtime)
 

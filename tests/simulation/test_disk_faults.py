@@ -12,8 +12,8 @@ from tests.simulation.faulty_disk import TRANSFERS, Fault
 RECOVERY_S = 70
 # No call takes long enough to count as a hang, yet a document of many files takes minutes.
 CRAWLING = Fault(TRANSFERS, delay_s=8)
-# A load's deadline, with time to recompute the document.
-LOAD_DEADLINE_S = 15
+# A load has 14 s before any prefill is timed. Waiting engines here step only once a second.
+LOAD_DEADLINE_S = 17
 
 
 def recover(world):

@@ -1,5 +1,6 @@
 """Servers that share a folder, and what stays on a disk that is full."""
 
+import math
 import pickle
 import random
 
@@ -27,7 +28,7 @@ def test_a_prefix_in_overlapping_extents_outlives_either_file(start, evicted):
     shorter, longer = sorted(world.disk.files(), key=lambda path: path.stat().st_size)
     for engine in world.engines:
         engine.serve(prompt(1))  # a step, to hear of the other's file
-    Folder(world.root / "0").remove([(shorter if evicted == "shorter" else longer).name])
+    Folder(world.root / "0").remove({(shorter if evicted == "shorter" else longer).name: math.inf})
     world.idle_for(1)
 
     assert [sum(engine.serve(prefix).values()) for engine in world.engines] == [32, 32]

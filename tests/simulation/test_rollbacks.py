@@ -25,6 +25,7 @@ def test_a_request_is_preempted_out_of_the_step_that_scheduled_it(llama, shape):
         setup = Setup(shape, gpu_blocks=gpu_blocks, slots=512, disk_bytes=DISK, policy="priority")
         setup.overlap, setup.step_tokens, setup.chunk_tokens = False, 128, 64
         with open_world(llama, setup) as world:
+            world.run()
             world.ask(DOCUMENT, priority=1)
             world.engine.step()
             world.ask(prompt(200, 1))
@@ -43,6 +44,7 @@ def test_the_engine_outlives_a_failed_step(llama, monkeypatch, policy, overlap, 
     with open_world(llama, setup) as world:
         config = world.engine.scheduler.parallel_config.fault_tolerance_config
         monkeypatch.setattr(config, "request_failure_policy", policy)
+        world.run()
         request = world.ask(DOCUMENT, 4)
         for _ in range(steps):
             world.engine.step()
@@ -98,10 +100,11 @@ def test_a_reset_discards_a_load_whose_request_has_found_no_room_to_run(llama):
         request, pool = world.ask(DOCUMENT), world.engine.scheduler.kv_cache_manager.block_pool
         world.step_until(lambda: request.num_computed_tokens)
         assert not world.engine.scheduler.reset_prefix_cache()
-        taken = pool.get_new_blocks(pool.get_num_free_blocks())
+        world.engine.taken_blocks = pool.get_new_blocks(pool.get_num_free_blocks())
         world.step_until(lambda: request.status == RequestStatus.WAITING)
         world.engine.reset_running_requests()
-        pool.free_blocks(taken)
+        pool.free_blocks(world.engine.taken_blocks)
+        world.engine.taken_blocks = []
         world.engine.run()
         assert world.answered(request)
         assert world.engine.computed_tokens == 2 * len(DOCUMENT)
