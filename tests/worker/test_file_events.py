@@ -146,12 +146,18 @@ def test_a_start_removes_a_damaged_version_and_leaves_a_newer_format(rig):
     assert newer.exists()
 
 
-def test_a_missing_file_is_reported_with_the_failed_job_and_again_when_it_is_back(rig):
-    path_of(rig, file := rig.files[0]).unlink()
+@pytest.mark.parametrize("back_after_s", [0, 0.2])
+def test_a_missing_file_is_reported_with_the_failed_job_and_again_when_it_is_back(
+    rig, back_after_s
+):
+    path = path_of(rig, file := rig.files[0])
+    moved = path.rename(rig.disk_path / "elsewhere")
     report = read(rig, file)
     assert (succeeded(report), report.file_events) == (False, [FileDeleted(file.name, 0, 0)])
-    with open_rig(rig.disk_path) as replica:
-        replica.run(*replica.writes([0]))
+    time.sleep(back_after_s)
+    with catalog_of(rig).folder.mutex:
+        moved.rename(path)
+        catalog_of(rig).folder.invalidate()  # as the next full scan does
     assert [(type(event), event.name) for event in next_events(rig)] == [(FileAdded, file.name)]
 
 
