@@ -32,6 +32,7 @@ def on_disk(start):
         world = start(**setup)
         world.serve(DOCUMENT)
         world.restart()
+        world.run()
         return world
 
     return on_disk

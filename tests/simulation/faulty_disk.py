@@ -67,6 +67,9 @@ class FaultyDisk:
     def files(self):
         return sorted(self._root.glob("*/*/*.strata"))
 
+    def complete_extents(self):
+        return {FileId.parse(path.name).name for path in self.files() if self._is_complete(path)}
+
     def used_bytes(self, folder=None):
         with os.scandir(folder or self._root) as entries:
             return sum(self.used_bytes(e) if e.is_dir() else e.stat().st_size for e in entries)
@@ -74,6 +77,9 @@ class FaultyDisk:
     def freeze(self, seconds):
         """No call returns until then."""
         self._frozen_until = self._runtime.now + seconds
+
+    def recover(self):
+        self.fault, self._frozen_until = None, 0.0
 
     def pick_fault(self):
         """Sets at most one, of the kinds that pass and leave the files as they were."""

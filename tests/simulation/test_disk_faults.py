@@ -8,19 +8,10 @@ from harness.models import prompt
 from tests.simulation.conftest import DOCUMENT, PARKED, STORED
 from tests.simulation.faulty_disk import TRANSFERS, Fault
 
-# Longer than any pause after a fault, and than the time between two scans of the folder.
-RECOVERY_S = 70
 # No call takes long enough to count as a hang, yet a document of many files takes minutes.
 CRAWLING = Fault(TRANSFERS, delay_s=8)
 # A load has 14 s before any prefill is timed. Waiting engines here step only once a second.
 LOAD_DEADLINE_S = 17
-
-
-def recover(world):
-    world.disk.fault = None
-    for _ in range(2):
-        world.idle_for(RECOVERY_S / 2)
-        world.serve(prompt(1))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -34,7 +25,7 @@ def test_a_frozen_drive_loses_no_file_of_a_window_hybrid(start, drives, ranks):
 
     world.disk.freeze(12)
     assert world.serve(documents[0]) == {}
-    recover(world)
+    world.recover()
 
     assert len(set(files) - set(world.disk.files())) == 0
     assert [sum(world.serve(document).values()) for document in documents] == [160] * 30
@@ -47,7 +38,7 @@ def test_a_passing_error_in_a_load_loses_no_file(on_disk, error, call):
     files = world.disk.files()
     world.disk.fault = Fault((call,), error=getattr(errno, error))
     assert [world.serve(DOCUMENT) for _ in range(4)] == [{}] * 4
-    recover(world)
+    world.recover()
     assert not world.disk.lost
     assert world.disk.files() == files
     assert world.serve(DOCUMENT) == {"disk": STORED}
@@ -79,7 +70,7 @@ def test_files_that_the_start_scan_could_not_read_are_found_later(on_disk, error
     world.disk.fault = Fault((call,), error=getattr(errno, error))
     world.restart()
     world.idle_for(1)
-    recover(world)
+    world.recover()
     assert world.serve(DOCUMENT) == {"disk": STORED}
 
 

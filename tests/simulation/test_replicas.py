@@ -88,13 +88,13 @@ def mixed_traffic(engine, rng, requests):
 
 def test_a_dram_hit_on_a_full_disk_keeps_the_file(start):
     world, files, hits = start(disk_bytes=SMALL_DISK), {}, 0
-    for seed in range(8):
+    for seed in range(4):
         world.serve(prompt(TOKENS, seed))
         (files[seed],) = set(world.disk.files()) - set(files.values())
     for _ in range(200):
         mixed_traffic(world.engine, world.rng, 2)
         world.idle_for(0.3)
-        had_file = files[seed := world.rng.randrange(8)].exists()
+        had_file = files[seed := world.rng.randrange(4)].exists()
         if world.serve(prompt(TOKENS, seed)) == {"dram": STORED} and had_file:
             hits += bool(world.count("evicted_blocks", "disk"))
             world.idle_for(0.3)

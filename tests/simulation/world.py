@@ -90,6 +90,20 @@ class World:
             assert not self.disk.lost, f"files are lost to a fault that passes: {self.disk.lost}"
             self.seen["kept_every_file", "after a fault" if self.disk.fault else ""] += 1
 
+    def recover(self):
+        """Ends all faults, and waits out every pause and the time between two full scans."""
+        self.disk.recover()
+        for _ in range(3):
+            self.idle_for(35)
+            for engine in self.engines:
+                engine.serve([1])
+
+    def check_engines_know_the_folder(self):
+        self.recover()
+        for engine in self.engines:
+            known, stored = internals.readable_extents(engine), self.disk.complete_extents()
+            assert known == stored, f"{known - stored} are gone, and {stored - known} are unknown"
+
     def _start(self):
         return Engine(self.setup, self.runtime, self._model, self.root, self._check_disk_budget)
 
@@ -217,6 +231,9 @@ def run_seed(model, seed, setup=None):
     with open_world(model, setup, seed) as world:
         for _ in range(SCHEDULES_PER_SEED):
             world.run_schedule()
+        # For a few seeds only, since a long wait is many scans of the folder.
+        if world.setup.disk_bytes and not (world.setup.destroys_files or seed % 4):
+            world.check_engines_know_the_folder()
         for engine in world.engines:
             world.tally(engine)
         return world.seen
