@@ -290,14 +290,18 @@ class CacheManager:
         if tier is DISK:
             self._counts["evicted_blocks", "disk"] += len(extent.keys)
             self._delete_file(extent)
-        else:
-            self._counts["evicted_blocks", "dram"] += len(extent.slots)
-            if extent.needs_file and self.usage.capacity[DISK] and self.policy.demotes:
-                cause = "disk_behind" if extent.awaits_write else "write_gate"
-                self._counts["dropped_blocks", cause] += len(extent.slots)
-            self._free_dram(extent)
-            self._update(extent)
-        self._evict_unreachable(extent)
+            self._evict_unreachable(extent)
+            return
+        self._counts["evicted_blocks", "dram"] += len(extent.slots)
+        unwritten = extent.needs_file and self.usage.capacity[DISK] and self.policy.demotes
+        if unwritten:
+            cause = "disk_behind" if extent.awaits_write else "write_gate"
+            self._counts["dropped_blocks", cause] += len(extent.slots)
+        self._free_dram(extent)
+        self._update(extent)
+        # If the disk had room, it was only slow or failing. That must not cost the later files.
+        if not (unwritten and extent.awaits_write and extent.disk_bytes <= self.usage.free(DISK)):
+            self._evict_unreachable(extent)
 
     def _evict_unreachable(self, lost: Extent) -> None:
         # What lies on an offline drive is out of the index, and would look lost too.

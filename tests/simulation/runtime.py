@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import sys
 from collections import deque
 from types import SimpleNamespace
@@ -106,7 +107,7 @@ class Runtime:
             patch.setattr(sys.modules[name], "time", time, raising=False)
             patch.setattr(sys.modules[name], "threading", threading, raising=False)
         patch.setattr(os, "sched_setscheduler", lambda *_: None)  # it would act on the test
-        patch.setattr(os, "urandom", self.rng.randbytes)
+        patch.setattr(os, "urandom", random.Random(self.rng.random()).randbytes)
 
     def _start(self, target, args):
         thread = Thread(lambda: target(*args), self._main)

@@ -6,7 +6,7 @@ import pytest
 
 from harness.models import prompt
 from tests.simulation.conftest import DOCUMENT, PARKED, STORED
-from tests.simulation.faulty_disk import TRANSFERS, Fault
+from tests.simulation.faulty_disk import FAILING, TRANSFERS, Fault
 
 # No call takes long enough to count as a hang, yet a document of many files takes minutes.
 CRAWLING = Fault(TRANSFERS, delay_s=8)
@@ -42,6 +42,21 @@ def test_a_passing_error_in_a_load_loses_no_file(on_disk, error, call):
     assert not world.disk.lost
     assert world.disk.files() == files
     assert world.serve(DOCUMENT) == {"disk": STORED}
+
+
+def test_a_failed_write_of_a_prefix_does_not_lose_the_files_that_follow_it(start):
+    world = start(slots=32, token_s=0.5)
+    world.disk.fault = FAILING
+    world.ask(prompt(33), 200)
+    world.step_until(lambda: world.count("errors", "write_error"))
+    world.disk.fault = None
+    world.run()
+    assert (files := world.disk.files())
+    world.disk.fault = FAILING
+    for seed in range(1, 4):  # more than DRAM holds
+        world.serve(prompt(321, seed))
+    world.recover()
+    assert set(files) <= set(world.disk.files())
 
 
 def test_a_lack_of_descriptors_leaves_the_drive_in_use(on_disk):

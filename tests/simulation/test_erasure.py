@@ -96,11 +96,13 @@ def test_what_is_sent_afterwards_is_stored_again(world, how):
     assert world.serve(DOCUMENT) == {"disk": STORED}
 
 
-def test_blocks_that_a_load_is_copying_are_erased_too(world):
+def test_blocks_that_a_load_is_copying_are_erased_too(start):
+    world = start(layerwise="never")
+    world.serve(DOCUMENT)
     world.engine.scheduler.reset_prefix_cache()
     request = world.ask(DOCUMENT)
     world.step_until(lambda: request.num_computed_tokens)
-    clear(world)
+    clear(world, finish=False)
     world.runtime.sleep(1)  # so that one report has the erasure, its files and the load's end
     world.idle_for(2)
     assert world.serve(DOCUMENT) == {}
