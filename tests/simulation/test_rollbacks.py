@@ -9,6 +9,7 @@ from vllm.v1.request import RequestStatus
 
 from harness.models import prompt
 from tests.simulation.engine import Setup
+from tests.simulation.faulty_disk import SLOW
 from tests.simulation.model import SHAPES
 from tests.simulation.world import open_world, random_setup, run_seed
 
@@ -24,6 +25,7 @@ def test_a_request_is_preempted_out_of_the_step_that_scheduled_it(llama, shape):
         setup = Setup(shape, gpu_blocks=gpu_blocks, slots=512, disk_bytes=DISK, policy="priority")
         setup.overlap, setup.step_tokens, setup.chunk_tokens = False, 128, 64
         with open_world(llama, setup) as world:
+            world.run()
             world.ask(DOCUMENT, priority=1)
             world.engine.step()
             world.ask(prompt(200, 1))
@@ -42,6 +44,7 @@ def test_the_engine_outlives_a_failed_step(llama, monkeypatch, policy, overlap, 
     with open_world(llama, setup) as world:
         config = world.engine.scheduler.parallel_config.fault_tolerance_config
         monkeypatch.setattr(config, "request_failure_policy", policy)
+        world.run()
         request = world.ask(DOCUMENT, 4)
         for _ in range(steps):
             world.engine.step()
@@ -49,7 +52,7 @@ def test_the_engine_outlives_a_failed_step(llama, monkeypatch, policy, overlap, 
         world.engine.run()
         assert world.answered(request) == (policy == "recompute")
         assert world.count("dropped_blocks", "failed_step")
-        world.check_books()
+        world.engine.check_idle()
         world.serve(DOCUMENT)
         world.restart()
         assert world.serve(DOCUMENT) == {"disk": 320}
@@ -67,7 +70,7 @@ def test_a_state_that_a_cancelled_load_never_brought_is_not_cached(llama):
         scheduler._preempt_request(twin, 0, drop_stale_output=True)
         pool = scheduler.kv_cache_manager.block_pool
         pool.evict_blocks(set(range(len(pool.blocks))))
-        world.disk.trouble = "slow"
+        world.disk.fault = SLOW
         world.step_until(lambda: twin.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
         assert twin.num_computed_tokens == 128
         scheduler.finish_requests(twin.request_id, RequestStatus.FINISHED_ABORTED)
@@ -97,14 +100,15 @@ def test_a_reset_discards_a_load_whose_request_has_found_no_room_to_run(llama):
         request, pool = world.ask(DOCUMENT), world.engine.scheduler.kv_cache_manager.block_pool
         world.step_until(lambda: request.num_computed_tokens)
         assert not world.engine.scheduler.reset_prefix_cache()
-        taken = pool.get_new_blocks(pool.get_num_free_blocks())
+        world.engine.taken_blocks = pool.get_new_blocks(pool.get_num_free_blocks())
         world.step_until(lambda: request.status == RequestStatus.WAITING)
         world.engine.reset_running_requests()
-        pool.free_blocks(taken)
+        pool.free_blocks(world.engine.taken_blocks)
+        world.engine.taken_blocks = []
         world.engine.run()
         assert world.answered(request)
         assert world.engine.computed_tokens == 2 * len(DOCUMENT)
-        world.check_books()
+        world.engine.check_idle()
 
 
 def test_a_failed_load_does_not_wait_ahead_of_the_one_whose_blocks_it_needs(llama):
@@ -124,4 +128,4 @@ def test_a_failed_load_does_not_wait_ahead_of_the_one_whose_blocks_it_needs(llam
         world.engine.run()
         assert [request.has_failed_kv_load for request in requests] == [True, False]
         assert all(map(world.answered, requests))
-        world.check_books()
+        world.engine.check_idle()
