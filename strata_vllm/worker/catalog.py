@@ -151,6 +151,8 @@ class Catalog:
     def _report_deleted(self, name: str) -> None:
         """An unreported `FileAdded` and this cancel out."""
         with self._lock:
+            if isinstance(self._events.get(name), FileDeleted):
+                return  # it must stay ahead of the erasure that caused it
             self._events.pop(name, None)
             if name in self._reported and (file_id := self._own_file(name)):
                 self._events[name] = FileDeleted(file_id.name, file_id.shard, self._drive)

@@ -37,7 +37,7 @@ def write_forever(root, seed, ready):
 
 
 def kill_a_writer(root, seed, after_s):
-    heard, ready = os.pipe()
+    signalled, ready = os.pipe()
     if not (writer := os.fork()):
         try:
             write_forever(root, seed, ready)
@@ -47,11 +47,11 @@ def kill_a_writer(root, seed, after_s):
             os._exit(1)
     try:
         os.close(ready)
-        os.read(heard, 1)
+        os.read(signalled, 1)
         time.sleep(after_s)
     finally:
         os.kill(writer, signal.SIGKILL)
-        os.close(heard)
+        os.close(signalled)
     assert os.waitstatus_to_exitcode(os.waitpid(writer, 0)[1]) == -signal.SIGKILL
 
 

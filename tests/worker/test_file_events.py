@@ -321,6 +321,12 @@ def test_an_idle_server_keeps_one_event_for_each_file(rig):
     assert all(isinstance(event, FileAdded) for event in events)
 
 
+def test_an_erasure_follows_its_files_events_though_they_are_removed_later(rig):
+    Folder(rig.disk_path).start_erasure(b"operator")
+    wait_until(lambda: not catalog_of(rig).folder.names(), 10)
+    assert [type(event) for event in step(rig)] == [FileDeleted] * 4 + [ErasureSeen]
+
+
 def test_an_idle_server_keeps_few_erasures_and_forgets_none(rig):
     operator = Folder(rig.disk_path)
     for number in range(MAX_RECORDS + 20):
