@@ -24,14 +24,14 @@ from vllm.v1.kv_cache_interface import KVCacheStage
 
 from harness import models
 from strata_vllm import logger
-from strata_vllm.identity import migration
-from strata_vllm.identity.classification import COUNTED, HARMLESS, ROUNDING
-from strata_vllm.identity.namespace import open_namespace
-from strata_vllm.identity.rank import Rank
-from strata_vllm.identity.values import Unidentified
 from strata_vllm.storage import manifest
 from strata_vllm.storage.extent import FileId
 from strata_vllm.storage.folder import Folder
+from strata_vllm.vllm_compat.identity import migration
+from strata_vllm.vllm_compat.identity.classification import COUNTED, HARMLESS, ROUNDING
+from strata_vllm.vllm_compat.identity.namespace import open_namespace
+from strata_vllm.vllm_compat.identity.rank import Rank
+from strata_vllm.vllm_compat.identity.values import Unidentified
 from tests.vllm_compat.caches import allocate, attention, group, plan
 
 ALONE = SimpleNamespace(world_size=1, rank_in_group=0, broadcast_object=lambda value, src: value)

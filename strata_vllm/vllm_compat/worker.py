@@ -16,11 +16,11 @@ from strata_vllm import logger
 from strata_vllm.config import ConfigError, Settings
 from strata_vllm.device import open_device
 from strata_vllm.device.pages import PAGE_GRAIN, PageMap
-from strata_vllm.identity.namespace import open_namespace
-from strata_vllm.identity.rank import Rank
-from strata_vllm.identity.values import Unidentified
 from strata_vllm.protocol import Plan, PollWorkers
 from strata_vllm.storage.memory import dram_per_pool
+from strata_vllm.vllm_compat.identity.namespace import open_namespace
+from strata_vllm.vllm_compat.identity.rank import Rank
+from strata_vllm.vllm_compat.identity.values import Unidentified
 from strata_vllm.vllm_compat.reach import model_runner, most_engines, most_local_ranks
 from strata_vllm.vllm_compat.weights import LiveWeights
 from strata_vllm.worker.disk import ShardInfo

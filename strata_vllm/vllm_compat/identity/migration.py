@@ -21,10 +21,10 @@ from vllm import envs
 from vllm.model_executor.model_loader.weight_utils import filter_files_not_needed_for_inference
 
 from strata_vllm import logger
-from strata_vllm.identity.rank import HASH_SEED, Rank
-from strata_vllm.identity.settings import rope_length
-from strata_vllm.identity.values import Unidentified, digest, pick
 from strata_vllm.storage.manifest import Manifest
+from strata_vllm.vllm_compat.identity.rank import HASH_SEED, Rank
+from strata_vllm.vllm_compat.identity.settings import rope_length
+from strata_vllm.vllm_compat.identity.values import Unidentified, digest, pick
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # Besides weights, what a model's folder can hold that changes its KV.

@@ -7,12 +7,12 @@ from typing import Any
 from vllm import envs
 
 from strata_vllm import logger
-from strata_vllm.identity import migration
-from strata_vllm.identity.rank import Rank
-from strata_vllm.identity.values import Unidentified, digest
 from strata_vllm.storage import manifest
 from strata_vllm.storage.folder import stored_namespaces
 from strata_vllm.storage.manifest import Manifest
+from strata_vllm.vllm_compat.identity import migration
+from strata_vllm.vllm_compat.identity.rank import Rank
+from strata_vllm.vllm_compat.identity.values import Unidentified, digest
 
 
 def open_namespace(rank: Rank, paths: Sequence[str], world: Any) -> str:

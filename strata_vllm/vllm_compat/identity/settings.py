@@ -16,8 +16,13 @@ from typing import Any
 from vllm import envs
 from vllm.config import ModelConfig, SpeculativeConfig
 
-from strata_vllm.identity.classification import COUNTED, HARMLESS, OTHER_VARIABLES, ROUNDING
-from strata_vllm.identity.values import digest, plain
+from strata_vllm.vllm_compat.identity.classification import (
+    COUNTED,
+    HARMLESS,
+    OTHER_VARIABLES,
+    ROUNDING,
+)
+from strata_vllm.vllm_compat.identity.values import digest, plain
 
 # These choose their frequencies without regard to max_model_len. The migration relies on this list.
 _FIXED_ROPE = {"default", "linear", "llama3", "yarn", "deepseek_yarn", "mrope"}

@@ -10,7 +10,7 @@ from typing import Any
 from transformers.dynamic_module_utils import get_relative_import_files
 from vllm.transformers_utils.repo_utils import try_get_local_file
 
-from strata_vllm.identity.values import digest
+from strata_vllm.vllm_compat.identity.values import digest
 
 _PROCESSOR_FILES = (
     "preprocessor_config.json",

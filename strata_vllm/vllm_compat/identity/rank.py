@@ -11,11 +11,11 @@ import vllm
 from vllm import envs
 from vllm.platforms import current_platform
 
-from strata_vllm.identity.files import counted_files
-from strata_vllm.identity.settings import counted_settings
-from strata_vllm.identity.values import Unidentified, digest
 from strata_vllm.storage.extent import FORMAT_VERSION
 from strata_vllm.storage.manifest import WEIGHTS
+from strata_vllm.vllm_compat.identity.files import counted_files
+from strata_vllm.vllm_compat.identity.settings import counted_settings
+from strata_vllm.vllm_compat.identity.values import Unidentified, digest
 
 HASH_SEED = "PYTHONHASHSEED"
 
