@@ -3,6 +3,9 @@ PYTHON ?= python3
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 READY := .venv/.installed
+# The oldest vLLM that Strata supports. The dev group pins the newest.
+OLD_VLLM := 0.35.0
+OLD := .venv-old-vllm
 STAND_IN := $(BIN)/python -m tests.stand_in
 # Beside the tests of CUDA alone, those that run on whichever device there is.
 CUDA_TESTS := tests/cuda tests/device tests/worker/test_worker.py \
@@ -12,7 +15,7 @@ CUDA_TESTS := tests/cuda tests/device tests/worker/test_worker.py \
 unexport PYTHONDONTWRITEBYTECODE
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo lint test test-quick test-cuda test-all bench gpu soak
+.PHONY: demo lint test test-quick test-cuda test-old-vllm test-all bench gpu soak
 
 demo: $(READY)
 	@$(BIN)/python -m benchmarks.demo
@@ -39,7 +42,11 @@ else
 	$(STAND_IN) $(BIN)/pytest -m stand_in tests/cuda
 endif
 
-test-all: lint test-cuda
+test-old-vllm: $(OLD)/.installed
+	$(OLD)/bin/pytest -m "not slow" tests/vllm_compat tests/test_identity.py tests/simulation \
+		tests/engine/test_restore.py
+
+test-all: lint test-cuda test-old-vllm
 	$(BIN)/pytest
 
 bench: $(READY)
@@ -62,6 +69,11 @@ soak: $(READY)
 $(READY): pyproject.toml | $(UV)
 	$(UV) venv --allow-existing --python $(PYTHON) .venv
 	$(UV) pip install --python $(BIN)/python --editable '.[gds]' --group dev
+	touch $@
+
+$(OLD)/.installed: pyproject.toml | $(UV)
+	$(UV) venv --allow-existing --python $(PYTHON) $(OLD)
+	$(UV) pip install --python $(OLD)/bin/python --editable . --group test vllm==$(OLD_VLLM)
 	touch $@
 
 # Distributions ship Python without venv or without pip, but seldom without both.

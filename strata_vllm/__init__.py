@@ -8,11 +8,6 @@ logger = logging.getLogger("vllm.strata")
 
 def register() -> None:
     """vLLM's plugin hook: makes the connector known by its name alone."""
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from strata_vllm.vllm_compat.startup import register_connector
 
-    from strata_vllm.vllm_compat.reach import prepare_servers
-
-    KVConnectorFactory.register_connector(
-        "StrataConnector", "strata_vllm.connector", "StrataConnector"
-    )
-    prepare_servers()
+    register_connector()

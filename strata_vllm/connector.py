@@ -13,8 +13,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from strata_vllm import metrics
 from strata_vllm.config import parse_settings
 from strata_vllm.protocol import Handshake, Plan, Report
+from strata_vllm.vllm_compat.engine import recompute_failed_loads
 from strata_vllm.vllm_compat.media import mark_hashed_ids
-from strata_vllm.vllm_compat.reach import recompute_failed_loads
 from strata_vllm.vllm_compat.scheduler import SchedulerAdapter
 from strata_vllm.vllm_compat.worker import WorkerAdapter
 from strata_vllm.worker.worker import Received

@@ -4,12 +4,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from prometheus_client import Counter, Gauge
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
-    KVConnectorPromMetrics,
-    KVConnectorStats,
-)
 
 from strata_vllm.scheduler.planner import Planner
+from strata_vllm.vllm_compat.stats import KVConnectorPromMetrics, KVConnectorStats
 
 
 class Metric(NamedTuple):

@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from strata_vllm.cpu_engine import operators, rendezvous
 from strata_vllm.cpu_engine.unreadable import Unreadable
+from strata_vllm.vllm_compat.tensors import loaded_models
 
 _DEFAULT_KV_BYTES = 256 << 20
 
@@ -32,8 +33,7 @@ class TorchCpuWorker(CPUWorker):
     def sleep(self, level: int = 1) -> None:
         """As on a GPU, the KV cache is lost and neither it nor the weights can be read."""
         self.discard(("kv_cache",))
-        models = (self.model_runner.get_model(), self.model_runner.get_draft_model())
-        weights = [p for model in models if model is not None for p in model.parameters()]
+        weights = [p for model in loaded_models(self.model_runner) for p in model.parameters()]
         self._asleep["weights"] = Unreadable(weights)
 
     def discard(self, tags: tuple[str, ...]) -> None:

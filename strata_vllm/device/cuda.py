@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from vllm import _custom_ops
 
 from strata_vllm.device import Event, driver
 from strata_vllm.device.pages import Checksums, Pages
 from strata_vllm.kernels.pages import TILE_BYTES, compile_copy_pages
+from strata_vllm.vllm_compat.ops import swap_blocks_batch
 
 # Batched DMA leaves the SMs to the model, but costs a fixed time a page. vLLM's offloader and
 # LMCache put the break-even at 28 and 34 KB on Hopper. `benchmarks.transfers` measures it.
@@ -58,7 +58,7 @@ class CudaStream:
             self._thread = threading.get_ident()
             torch.cuda.set_stream(self._stream)
         # No stream writes a load's source, so the driver may read it ahead of its turn.
-        _custom_ops.swap_blocks_batch(*map(torch.from_numpy, pages), is_src_access_order_any=to_gpu)
+        swap_blocks_batch(*map(torch.from_numpy, pages), is_src_access_order_any=to_gpu)
 
     def record(self) -> Event:
         # A blocking event lets the waiting thread sleep, where it would spin on a core.

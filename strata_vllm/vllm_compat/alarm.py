@@ -1,4 +1,4 @@
-"""Wakes an idle engine after an erasure, since the workers' news of it travels only with steps."""
+"""Wakes an idle engine after an erasure, since the workers can report it only in a step."""
 
 import contextlib
 import math
@@ -9,18 +9,18 @@ from pathlib import Path
 
 from strata_vllm.storage.erasure import Erasure
 from strata_vllm.storage.folder import recorded_erasures
-from strata_vllm.vllm_compat.reach import EngineState
+from strata_vllm.vllm_compat.engine import EngineState
 
 POLL_S = 0.25
-# Long enough for every rank to have found the record too.
-_RINGS_S = 2.0
+# How long the engine keeps stepping: long enough for every rank to find the record too.
+_STEP_FOR_S = 2.0
 
 
 class ErasureAlarm:
-    """Steps at a steady beat would not do: vLLM's processes spin for a second after each."""
+    """Polls the erasure records. Periodic steps would cost more: vLLM spins for 1 s after each."""
 
     def __init__(self, paths: Iterable[str], engine: EngineState, sees_all: bool) -> None:
-        """`sees_all` unless some ranks may have folders of their own on other machines."""
+        """`sees_all` is False if ranks on other machines may have folders of their own."""
         self._engine, self._sees_all = engine, sees_all
         self._until = self._polled_at = -math.inf
         self._records: dict[str, list[Erasure]] = {path: [] for path in paths}
@@ -29,11 +29,12 @@ class ErasureAlarm:
 
     @property
     def ringing(self) -> bool:
+        """Whether the engine should step now, because of a recent erasure."""
         return time.monotonic() < self._until and not self._engine.paused
 
     @property
     def quiet(self) -> bool:
-        """Whether there has surely been no erasure for an idle engine to miss."""
+        """Whether it is certain that an idle engine has missed no erasure."""
         now = time.monotonic()
         return self._sees_all and self._until < now < self._polled_at + 4 * POLL_S
 
@@ -43,13 +44,13 @@ class ErasureAlarm:
             if self._engine.paused:
                 self._polled_at = -math.inf
                 continue
-            if self._has_news():
-                self._until = time.monotonic() + _RINGS_S
+            if self._records_changed():
+                self._until = time.monotonic() + _STEP_FOR_S
             self._polled_at = time.monotonic()
             if self.ringing:
                 self._engine.wake()
 
-    def _has_news(self) -> bool:
+    def _records_changed(self) -> bool:
         before = dict(self._records)
         for path in before:
             with contextlib.suppress(OSError):  # the workers report a folder that fails

@@ -24,7 +24,7 @@ from strata_vllm.protocol import BASE_MODEL
 from strata_vllm.scheduler.index import Extent
 from strata_vllm.scheduler.planner import Planner
 from strata_vllm.scheduler.shape import Group, Sequence
-from strata_vllm.vllm_compat.reach import call_after
+from strata_vllm.vllm_compat.patching import call_after
 
 # Announcing a full disk takes many steps, so that it holds up none of them.
 _BLOCKS_PER_STEP = 4096

@@ -13,7 +13,7 @@ from vllm.multimodal.processing.inputs import ProcessorInputs
 from vllm.utils.cache import LRUCache
 
 _CONTENT = "content:"
-# Goes before a name that vLLM calls content, though it hashed an id.
+# Prefix for a name that vLLM labels as a content hash, although it hashed a client's id.
 _FROM_ID = "from-id:"
 _TENSORS = "tensors:"
 # More items than vLLM's prefix and encoder caches hold.
@@ -22,7 +22,7 @@ _REMEMBERED_IDS = 1 << 14
 
 @functools.cache
 def mark_hashed_ids() -> None:
-    """For the frontend, since the engine cannot tell the hash of an id from that of a picture.
+    """Patches the frontend to mark hashes of ids, which the engine cannot tell from content hashes.
 
     vLLM hashes the id if the request has processor or decoder options, or if it is an EXIF id.
     """
@@ -50,7 +50,7 @@ class MediaNames:
         self._last_names = LRUCache(_REMEMBERED_IDS)
 
     def rename(self, request: Any) -> None:
-        """Names by its tensors each item whose name may be an id.
+        """Gives each item whose name may be an id a new name: the hash of its tensors.
 
         vLLM's prefix and encoder caches get the new name too. Under the old one they could supply
         another picture's KV, which Strata would store as this one's.
@@ -77,7 +77,7 @@ class MediaNames:
         return None
 
     def _new_name(self, item: Any) -> str | None:
-        if item.data is None:  # its sender counts on what vLLM has cached under the id
+        if item.data is None:  # the client sent only the id of an item that vLLM has cached
             return self._last_names.get(item.mm_hash)
         # With the shared-memory processor cache, the engine gets just an address.
         if self._is_content_hash(item) or item.is_metadata_only or "address" in item.data:

@@ -9,7 +9,7 @@ from typing import Any
 from vllm.utils.cache import LRUCache
 
 from strata_vllm.scheduler.shape import Engine, Sequence
-from strata_vllm.vllm_compat.reach import call_before
+from strata_vllm.vllm_compat.patching import call_before
 
 _REMEMBERED_PREFIXES = 1 << 12
 

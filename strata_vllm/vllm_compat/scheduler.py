@@ -18,10 +18,11 @@ from strata_vllm.protocol import BASE_MODEL, Handshake, Load, Plan, Report
 from strata_vllm.scheduler.planner import Planner
 from strata_vllm.scheduler.shape import Engine, Group, Sequence
 from strata_vllm.vllm_compat.alarm import POLL_S, ErasureAlarm
+from strata_vllm.vllm_compat.engine import EngineState
 from strata_vllm.vllm_compat.events import Events
 from strata_vllm.vllm_compat.media import MediaNames
 from strata_vllm.vllm_compat.neighbours import Neighbours
-from strata_vllm.vllm_compat.reach import EngineState, call_after
+from strata_vllm.vllm_compat.patching import call_after
 from strata_vllm.vllm_compat.updates import EncoderOutputs, WeightCalls
 
 # A decoding request fills a block only now and then, so it is looked at every so many steps.

@@ -1,13 +1,13 @@
-"""Refuses, by name and at start, whatever Strata could not serve right."""
+"""Refuses at start the vLLM versions and set-ups that Strata cannot serve correctly."""
 
 from importlib.metadata import version
 from typing import Any
 
 from strata_vllm.config import ConfigError
 
-TESTED_VLLM = "0.36"
+SUPPORTED_VLLM = ("0.35", "0.36")
 
-# Managers whose blocks, for a resume at any boundary, are one run that ends there.
+# With these managers, a request that resumes at some token needs consecutive blocks up to it.
 _MANAGERS = {
     "FullAttentionManager",
     "SlidingWindowManager",
@@ -16,25 +16,18 @@ _MANAGERS = {
 }
 
 
+def vllm_release() -> str:
+    """Such as 0.36, for any patch release or local build of it."""
+    return ".".join(version("vllm").split(".")[:2])
+
+
 def check_vllm_version() -> None:
-    if not (installed := version("vllm")).startswith(f"{TESTED_VLLM}."):
+    if vllm_release() not in SUPPORTED_VLLM:
+        tested, installed = " and ".join(f"{r}.x" for r in SUPPORTED_VLLM), version("vllm")
         raise ConfigError(
-            f"This release of Strata is tested with vLLM {TESTED_VLLM}.x, and vLLM {installed} is "
+            f"This release of Strata is tested with vLLM {tested}, and vLLM {installed} is "
             f"installed. The connector interface changes between releases: install "
-            f"'vllm=={TESTED_VLLM}.*', or a Strata release made for vLLM {installed}."
-        )
-
-
-def uses_strata(kv_transfer_config: Any) -> bool:
-    return bool(kv_transfer_config and kv_transfer_config.has_connector("StrataConnector"))
-
-
-def check_arguments(engine_args: Any) -> None:
-    """For what no longer shows once vLLM has made a config of them."""
-    if engine_args.kv_offloading_size is not None and uses_strata(engine_args.kv_transfer_config):
-        raise ConfigError(
-            "--kv-offloading-size would replace Strata with another connector: remove it, and set "
-            f'"dram_size": "{engine_args.kv_offloading_size:g}GiB" in kv_connector_extra_config.'
+            f"'vllm=={SUPPORTED_VLLM[-1]}.*', or a Strata release made for vLLM {installed}."
         )
 
 

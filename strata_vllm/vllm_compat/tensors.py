@@ -1,6 +1,6 @@
-"""Where a loaded model keeps what came from its checkpoint.
+"""Finds the tensors of a loaded model that came from its checkpoint.
 
-Buffers that a checkpoint cannot hold are left out. They are scratch space, or follow from the rest.
+Non-persistent buffers are left out. They are scratch space, or are derived from the rest.
 """
 
 import dataclasses
@@ -13,6 +13,11 @@ from vllm.model_executor.offloader import get_offloader
 
 # Attributes in which some quantization kernels keep weights that are in no parameter.
 _PACKED = re.compile(r"b12x_\w+_weight|_b12x_prepared_experts|torchao_shards")
+
+
+def loaded_models(runner: Any) -> list[Any]:
+    """The model, and its drafter if this rank has one."""
+    return [model for model in (runner.get_model(), runner.get_draft_model()) if model is not None]
 
 
 def named_parameters(model: Any) -> dict[str, torch.Tensor]:
@@ -39,7 +44,7 @@ def named_state(model: Any) -> dict[str, torch.Tensor]:
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors that have memory of their own."""
+    """Unpacks wrappers and containers into the plain tensors that hold their data."""
     parts: dict[Any, Any] = {}
     if hasattr(value, "__tensor_flatten__"):  # TorchAO's wrappers
         parts = {part: getattr(value, part) for part in value.__tensor_flatten__()[0]}

@@ -1,4 +1,4 @@
-"""Digests the weights that a rank computes with: as loaded, after updates, and in adapters."""
+"""Digests of a rank's weights: as loaded, after live updates, and of its LoRA adapters."""
 
 import hashlib
 import weakref
@@ -10,12 +10,12 @@ import torch
 from strata_vllm.device import Device, host
 from strata_vllm.device.pages import PAGE_GRAIN, Pages, page_table
 from strata_vllm.protocol import BASE_MODEL, RankWeights
-from strata_vllm.vllm_compat.reach import call_after
-from strata_vllm.vllm_compat.tensors import named_parameters, named_state
+from strata_vllm.vllm_compat.patching import call_after
+from strata_vllm.vllm_compat.tensors import loaded_models, named_parameters, named_state
 
 _PIECE_BYTES = 1 << 20
 
-# A tensor's checksums, and its last bytes where they do not fill a grain.
+# A tensor's checksums, and its trailing bytes that are too few for the checksum kernel.
 _Sums = tuple[bytes, bytes]
 
 
@@ -34,26 +34,25 @@ class LiveWeights:
         self.revision = 0
         self._digests = {BASE_MODEL: b""}
         self._loaded_state, self.as_loaded = self._read_models()[1:]
-        self._replaced = False
+        self._dirty = False
         self._adapters: dict[int, weakref.ref[Any]] = {}
-        call_after(runner, "on_target_weights_replaced", self.doubt)
-        # Training frameworks call this on the model itself, and the runner hears nothing.
+        call_after(runner, "on_target_weights_replaced", self.mark_dirty)
+        # Training frameworks call this on the model itself, without telling the runner.
         for model in self.models:
             if hasattr(model, "load_weights"):
-                call_after(model, "load_weights", self.doubt)
+                call_after(model, "load_weights", self.mark_dirty)
 
     @property
     def models(self) -> list[Any]:
-        """The model, and its drafter if this rank has one."""
-        models = (self._runner.get_model(), self._runner.get_draft_model())
-        return [model for model in models if model is not None]
+        return loaded_models(self._runner)
 
     def changes(self, check_model: bool) -> RankWeights | None:
-        if not (check_model or self._replaced or self._lora_settings):
+        """The digests, if they have changed. The model is read only if asked for, or if dirty."""
+        if not (check_model or self._dirty or self._lora_settings):
             return None
         before = dict(self._digests)
-        if check_model or self._replaced:
-            self._replaced = False
+        if check_model or self._dirty:
+            self._dirty = False
             self._digests[BASE_MODEL] = self._model_digest()
         if self._lora_settings:
             self._digest_adapters()
@@ -64,13 +63,16 @@ class LiveWeights:
         return RankWeights(self._rank, self.revision, dict(self._digests))
 
     def load_adapter(self, request: Any) -> None:
-        """vLLM would reread an evicted adapter in the request's step, after its KV is loaded."""
+        """Reloads an adapter that vLLM has evicted, so that it is checked before its KV is loaded.
+
+        vLLM would do so only in the request's first step. The scheduler is not told of evictions.
+        """
         if request.lora_int_id not in self._runner.list_loras():
             self._runner.add_lora(request)
 
-    def doubt(self, result: Any = None) -> Any:
-        """Has the next `changes` check the model. Passes a hooked method's result on."""
-        self._replaced = True
+    def mark_dirty(self, result: Any = None) -> Any:
+        """Makes the next `changes` read the model. Returns `result`, to suit `call_after`."""
+        self._dirty = True
         return result
 
     def _model_digest(self) -> bytes:
@@ -98,10 +100,8 @@ class LiveWeights:
         return _digest(parameters), _digest(state), by_model
 
     def _digest_adapters(self) -> None:
-        for (
-            adapter_id,
-            adapter,
-        ) in self._runner.lora_manager._adapter_manager.list_adapters().items():
+        adapters = self._runner.lora_manager._adapter_manager.list_adapters()
+        for adapter_id, adapter in adapters.items():
             known = self._adapters.get(adapter_id)
             if known and known() is adapter:
                 continue
@@ -118,7 +118,7 @@ class LiveWeights:
             self._digests[adapter_id] = _digest(self._checksums(tensors), label)
 
     def _checksums(self, tensors: list[torch.Tensor]) -> list[_Sums]:
-        """Runs at the speed of the memory that the tensors are in."""
+        """Computed where each tensor lies, on the GPU or on the CPU."""
         flat = [_bytes_of(tensor.detach()) for tensor in tensors]
         tables = [_pieces(data) for data in flat]
         sums = [b""] * len(flat)
@@ -148,7 +148,7 @@ def _digest(tensors: list[_Sums], label: str = "") -> bytes:
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """In place for a dense tensor, in whatever order its dimensions lie."""
+    """The bytes in memory order. A dense tensor is not copied, even if it is transposed."""
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     # A contiguous tensor of one element, or of none, may still have any stride.
     dense = tensor.permute(order).contiguous().as_strided([tensor.numel()], [1])

@@ -11,8 +11,6 @@ import pytest
 from harness import Server, agree
 from harness.models import prompt
 from harness.strata import count
-from strata_vllm.config import ConfigError
-from strata_vllm.vllm_compat import support
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -57,10 +55,3 @@ def test_the_name_alone_serves_dram_hits(llama, wheel, tmp_path, source):
         server.reset_gpu_cache()
         assert agree(server.complete(prompt(300)), cold)
         assert count(server, "hit_tokens", tier="dram") == 256
-
-
-@pytest.mark.parametrize("installed", ["0.35.2", "0.37.0", "0.360.0"])
-def test_an_untested_vllm_is_named(monkeypatch, installed):
-    monkeypatch.setattr(support, "version", lambda package: installed)
-    with pytest.raises(ConfigError, match=rf"tested with vLLM 0.36.x, and vLLM {installed} is"):
-        support.check_vllm_version()

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from strata_vllm.vllm_compat import reach
+from strata_vllm.vllm_compat import parallel as counts
 
 ON_RAY = {"use_ray": True, "data_parallel_backend": "ray"}
 
@@ -22,7 +22,7 @@ ON_RAY = {"use_ray": True, "data_parallel_backend": "ray"}
     ],
 )
 def test_the_ranks_on_a_machine_of_eight_gpus(monkeypatch, parallel, strategy, ranks):
-    monkeypatch.setattr(reach, "_ray_node_gpus", lambda: 8.0)
+    monkeypatch.setattr(counts, "_ray_node_gpus", lambda: 8.0)
     monkeypatch.setenv("VLLM_RAY_DP_PACK_STRATEGY", strategy)
     monkeypatch.delenv("STRATA_LOCAL_ENGINES", raising=False)
     usual = {
@@ -33,4 +33,4 @@ def test_the_ranks_on_a_machine_of_eight_gpus(monkeypatch, parallel, strategy, r
         "data_parallel_size_local": 1,
         "local_world_size": 2,
     }
-    assert reach.most_local_ranks(SimpleNamespace(**usual | parallel)) == ranks
+    assert counts.max_local_ranks(SimpleNamespace(**usual | parallel)) == ranks

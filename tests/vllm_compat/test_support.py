@@ -77,9 +77,9 @@ def test_refused_by_name(name):
         check(**REFUSALS[name])
 
 
-@pytest.mark.parametrize("installed", ["0.35.2", "0.37.0", "0.360.0"])
+@pytest.mark.parametrize("installed", ["0.34.2", "0.37.0", "0.360.0", "1.35.0"])
 def test_another_vllm_is_refused(monkeypatch, installed):
     monkeypatch.setattr(support, "version", lambda package: installed)
 
-    with pytest.raises(ConfigError, match=f"vLLM {installed} is installed"):
+    with pytest.raises(ConfigError, match=f"0.35.x and 0.36.x, and vLLM {installed} is installed"):
         support.check_vllm_version()

@@ -1,1 +1,1 @@
-"""What makes stored KV reusable. `namespace.py` is the way in."""
+"""Decides which servers may share stored KV. Start at `namespace.py`."""

@@ -2,7 +2,7 @@
 
 Fields are listed under their config's class, and variables under `envs`. Whatever is not listed
 counts, and `tests/test_identity.py` fails until it is listed. A harmless field that holds a whole
-config stands for all that config's fields.
+config stands for all that config's fields. The lists cover every supported release of vLLM.
 """
 
 # By the reason why they cannot change KV.
@@ -137,6 +137,7 @@ HARMLESS: dict[str, dict[str, str]] = {
             cpu_distributed_timeout_seconds rank _data_parallel_master_port_list _coord_store_port
             _api_process_count _api_process_rank enable_fault_tolerance fault_tolerance_config""",
         "envs": """VLLM_HOST_IP VLLM_PORT VLLM_RPC_BASE_PATH LOCAL_RANK CUDA_VISIBLE_DEVICES
+            VLLM_LOOPBACK_IP
             VLLM_API_KEY S3_ACCESS_KEY_ID S3_SECRET_ACCESS_KEY S3_ENDPOINT_URL
             AZURE_STORAGE_CONNECTION_STRING AZURE_STORAGE_ACCOUNT_NAME AZURE_STORAGE_ACCOUNT_KEY
             AZURE_STORAGE_ENDPOINT_SUFFIX AZURE_STORAGE_SAS_TOKEN VLLM_ENGINE_READY_TIMEOUT_S

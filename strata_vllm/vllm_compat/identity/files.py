@@ -17,12 +17,12 @@ _PROCESSOR_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
-# vLLM counts by its version. The others hold only containers and the CPU engine's operators.
+# vLLM's version covers its code. The others supply only containers and the CPU engine's operators.
 _KNOWN_PACKAGES = {"vllm", "torch", "strata_vllm"}
 
 
 def counted_files(vllm_config: Any, models: list[Any]) -> dict[str, str]:
-    """Digests of their content, by what they are for."""
+    """Digests of the files' content, by purpose."""
     model, quant_config = vllm_config.model_config, vllm_config.quant_config
     media = model.multimodal_config
     processors = _find(model, *_PROCESSOR_FILES) if media else []
@@ -44,7 +44,7 @@ def counted_files(vllm_config: Any, models: list[Any]) -> dict[str, str]:
 
 
 def _layer_code(models: list[Any]) -> Iterator[Path]:
-    """Of the layers that plugins, transformers or the model's own folder supply."""
+    """Source files of the layers that plugins, transformers or the model's own folder supply."""
     classes = {type(module) for model in models for module in model.modules()}
     for name in {base.__module__ for cls in classes for base in cls.__mro__}:
         package, file = name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None)
@@ -53,7 +53,7 @@ def _layer_code(models: list[Any]) -> Iterator[Path]:
 
 
 def _remote_code(model: Any, processors: list[Path]) -> Iterator[Path]:
-    """Of the config and the processors. vLLM may have layers of its own, and never run the rest."""
+    """Remote code of the config and the processors. `_layer_code` finds any that layers use."""
     if not model.trust_remote_code:
         return
     for config in (model.hf_config.to_dict(), *(json.loads(p.read_bytes()) for p in processors)):
@@ -68,7 +68,7 @@ def _with_imports(script: str | Path) -> Iterator[Path]:
 
 
 def _find(model: Any, *names: str) -> list[Path]:
-    """In the model's folder, or in the hub's cache."""
+    """Looks in the model's folder, or in the hub's cache."""
     revision = getattr(model.revision, "resolved", None) or model.revision
     found = (try_get_local_file(model.model, name, revision) for name in names)
     return [path for path in found if isinstance(path, Path)]

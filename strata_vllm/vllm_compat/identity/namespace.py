@@ -44,7 +44,7 @@ def open_namespace(rank: Rank, paths: Sequence[str], world: Any) -> str:
 
 
 def _agreed_factors(rank: Rank, world: Any) -> dict[str, str]:
-    """Of all ranks, since each one's KV follows from the others' weights and settings too."""
+    """Combines all ranks' factors, since one rank's KV also depends on the others' weights."""
     own: dict[str, str] | Unidentified
     try:
         own = rank.factors()

@@ -57,7 +57,7 @@ class Rank:
         }
 
     def factors(self) -> dict[str, str]:
-        """The same on a restart and on a replica. They hold no secret."""
+        """What goes into the namespace, by name. Stable across restarts, and free of secrets."""
         self._check()
         config, used = self.kv_cache_config, 2 if self.draft_has_kv else 1
         factors = {

@@ -68,7 +68,7 @@ def _variables() -> Iterator[tuple[str, str]]:
         if name not in ignored:
             try:
                 value = getter()
-            except ValueError:  # vLLM minds a bad value only if it comes to read it
+            except ValueError:  # a bad value stops vLLM only if vLLM reads it
                 value = os.environ.get(name)
             if name not in defaults or value != defaults[name]():
                 yield name, _text(value, name in shown)
@@ -94,7 +94,7 @@ def _default(config: Any, name: str) -> Any:
 
 
 def _default_getters() -> dict[str, Any]:
-    """From a copy of `vllm.envs` that sees no environment. Other threads need the real one."""
+    """Loads a copy of `vllm.envs` that sees no variables. Other threads still need os.environ."""
     copy: Any = importlib.util.module_from_spec(envs.__spec__)
     envs.__spec__.loader.exec_module(copy)
     copy.os = SimpleNamespace(environ={}, getenv=lambda key, default=None: default, path=os.path)
@@ -103,6 +103,6 @@ def _default_getters() -> dict[str, Any]:
 
 def _text(value: Any, is_public: bool) -> str:
     value = plain(value)
-    # A map or a list holds whatever its user put there.
+    # A map or a list is free-form, so it may hold a secret.
     is_public = isinstance(value, bool) or (is_public and not isinstance(value, dict | list))
     return str(value) if is_public else digest(value)

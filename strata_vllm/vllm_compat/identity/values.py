@@ -24,7 +24,7 @@ def pick(config: Any, names: str) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """As JSON can hold it, with no address or path that differs between processes."""
+    """Converts a value to JSON types, without the addresses or paths that vary by process."""
     if isinstance(value, type | enum.Enum):
         return repr(value)
     if value is None or isinstance(value, str | int | float):
