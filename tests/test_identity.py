@@ -32,8 +32,11 @@ from strata_vllm.vllm_compat.identity.classification import COUNTED, HARMLESS, R
 from strata_vllm.vllm_compat.identity.namespace import open_namespace
 from strata_vllm.vllm_compat.identity.rank import Rank
 from strata_vllm.vllm_compat.identity.values import Unidentified
+from strata_vllm.vllm_compat.support import SUPPORTED_VLLM, vllm_release
 from tests.vllm_compat.caches import allocate, attention, group, plan
 
+# Listed for an older vLLM. The newest no longer has them.
+DROPPED = {"VLLM_LOOPBACK_IP"}
 ALONE = SimpleNamespace(world_size=1, rank_in_group=0, broadcast_object=lambda value, src: value)
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
@@ -232,18 +235,26 @@ def listed(owner):
 
 def test_every_field_and_variable_of_vllm_is_classed_once():
     """After an upgrade of vLLM, read what the new ones do, and list them."""
-    assert listed("envs") == sorted(envs.environment_variables)
+    is_newest = vllm_release() == SUPPORTED_VLLM[-1]
+
+    def assert_listed(owner, names):
+        own = [name for name in listed(owner) if name not in DROPPED or not is_newest]
+        # An older vLLM lacks some of the listed names.
+        assert [name for name in own if is_newest or name in names] == sorted(names), owner
+
+    assert_listed("envs", envs.environment_variables)
     configs, seen = [vllm.config.VllmConfig], {"envs"}
     for config in configs:
         seen.add(owner := config.__name__)
-        assert listed(owner) == sorted(field.name for field in dataclasses.fields(config)), owner
-        for name in COUNTED.get(owner, "").split():
+        assert_listed(owner, [field.name for field in dataclasses.fields(config)])
+        for name in config.__dataclass_fields__.keys() & COUNTED.get(owner, "").split():
             kinds = [config.__dataclass_fields__[name].type]
             for kind in kinds:
                 kinds += typing.get_args(kind)
                 if isinstance(kind, type) and listed(kind.__name__) and kind not in configs:
                     configs.append(kind)
-    assert seen == {owner for table in (COUNTED, *HARMLESS.values()) for owner in table}
+    owners = {owner for table in (COUNTED, *HARMLESS.values()) for owner in table}
+    assert owners - seen == (set() if is_newest else {"AmdKernelsConfig"})
 
 
 @pytest.mark.parametrize(
