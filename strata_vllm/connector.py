@@ -16,13 +16,14 @@ from strata_vllm.protocol import Handshake, Plan, Report
 from strata_vllm.vllm_compat.engine import recompute_failed_loads
 from strata_vllm.vllm_compat.media import mark_hashed_ids
 from strata_vllm.vllm_compat.scheduler import SchedulerAdapter
+from strata_vllm.vllm_compat.startup import prepare_config
 from strata_vllm.vllm_compat.worker import WorkerAdapter
 from strata_vllm.worker.worker import Received
 
 base.KVConnectorMetadata.register(Plan)
 base.KVConnectorWorkerMetadata.register(Report)
 base.KVConnectorHandshakeMetadata.register(Handshake)
-# For a frontend that has not loaded the plugin, or was handed its config.
+# The frontend imports this module too, as soon as a config names the connector.
 mark_hashed_ids()
 
 # How long a stopping or sleeping worker lets its transfers finish.
@@ -42,12 +43,18 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._collector: metrics.Collector | None = None
         self._ready = False
         # Plans that come between a checkpoint and its restore. None at any other time.
-        self._put_off: list[Plan] | None = None
+        self._deferred_plans: list[Plan] | None = None
         if role is base.KVConnectorRole.SCHEDULER:
             recompute_failed_loads(vllm_config)
-            # Setting any limit lets loads start while the batch is full. Ours is on their blocks.
+            # With any limit set, vLLM starts loads while the batch is full. Strata has its own.
             scheduling = vllm_config.scheduler_config
             scheduling.max_num_inflight_kv_loads = scheduling.max_num_inflight_kv_loads or 1 << 16
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """The first hook that vLLM calls, while it validates the server's config."""
+        prepare_config()
+        return super().kv_cache_access(kv_transfer_config)
 
     # The scheduler's hooks
 
@@ -119,8 +126,8 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         # The step's first hook, so loads get a head start. Saves pin their blocks themselves.
         if self._ready:
             self._rank.begin(kv_connector_metadata)
-        elif self._put_off is not None and kv_connector_metadata.jobs:
-            self._put_off.append(kv_connector_metadata)
+        elif self._deferred_plans is not None and kv_connector_metadata.jobs:
+            self._deferred_plans.append(kv_connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._ready:
@@ -176,15 +183,15 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._scheduler.planner.forget_all()
         else:
             self.shutdown()
-            self._put_off = []
+            self._deferred_plans = []
 
     def checkpoint_restore(self) -> None:
         """vLLM then repeats the handshake, which tells the scheduler what the folder holds."""
-        if self._put_off is not None:
+        if self._deferred_plans is not None:
             self._rank.open()
-            for plan in self._put_off:
+            for plan in self._deferred_plans:
                 self._rank.catch_up(plan, _DRAIN_S)
-            self._ready, self._put_off = True, None
+            self._ready, self._deferred_plans = True, None
 
     # Metrics
 

@@ -37,6 +37,7 @@ from tests.vllm_compat.caches import allocate, attention, group, plan
 
 # Listed for an older vLLM. The newest no longer has them.
 DROPPED = {"VLLM_LOOPBACK_IP"}
+STAGES_LIST_LAYERS = vllm_release() != "0.35"
 ALONE = SimpleNamespace(world_size=1, rank_in_group=0, broadcast_object=lambda value, src: value)
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
@@ -137,7 +138,8 @@ def window(tokens):
 
 
 def stages(*layers):
-    return {"pipeline_stages": tuple(KVCacheStage(1, frozenset(own)) for own in layers)}
+    details = [[frozenset(own)] if STAGES_LIST_LAYERS else [] for own in layers]
+    return {"pipeline_stages": tuple(KVCacheStage(1, *own) for own in details)}
 
 
 def test_each_factor_gives_a_namespace_of_its_own(llama):
@@ -157,7 +159,6 @@ def test_each_factor_gives_a_namespace_of_its_own(llama):
         "identical ranks": {"args": two, "replicas": 2},
         "interleave": {"args": two | {"cp_kv_cache_interleave_size": 16}},
         "stages": {"cache": stages(["layer0"], ["layer1"])},
-        "another partition": {"cache": stages([], ["layer0", "layer1"])},
         "block size": {"groups": [group([attention(32)] * 2)]},
         "kernel block size": {"groups": [group([attention(32)] * 2)], "kernel_block_size": 16},
         "page dtype": {"groups": [group([attention(dtype=torch.float16)] * 2)]},
@@ -174,6 +175,8 @@ def test_each_factor_gives_a_namespace_of_its_own(llama):
             "args": {"enable_lora": True, "enable_lora_embedding_modules": True}
         },
     }
+    if STAGES_LIST_LAYERS:
+        changes["another partition"] = {"cache": stages([], ["layer0", "layer1"])}
     seen = {}
     for factor, change in changes.items():
         assert seen.setdefault(Setup(llama, **change).namespace(), factor) == factor
@@ -354,6 +357,15 @@ def test_ranks_agree_and_any_rank_s_weights_count(llama):
         return namespace
 
     assert len({server(b"a", b"b"), server(b"a", b"c"), server(b"b", b"a")}) == 3
+
+
+def test_the_layers_that_each_stage_holds_count(llama):
+    def server(*counts):
+        setups = [Setup(llama, groups=[group([attention()] * count)]) for count in counts]
+        (namespace,) = set(on_ranks(setups))
+        return namespace
+
+    assert server(1, 3) != server(3, 1)
 
 
 def test_one_rank_that_cannot_be_identified_keeps_all_off_the_disk(llama, monkeypatch):

@@ -1,7 +1,4 @@
-"""Gives vLLM 0.35 the behaviour of 0.36 that Strata relies on. On 0.36 this does nothing.
-
-No other file tells the two versions apart, so this one goes when support for 0.35 does.
-"""
+"""Gives vLLM 0.35 the behaviour of 0.36 that Strata relies on. On 0.36 this does nothing."""
 
 import time
 from typing import Any
@@ -15,6 +12,12 @@ from strata_vllm.vllm_compat.patching import call_after, call_before
 from strata_vllm.vllm_compat.support import vllm_release
 
 NEEDED = vllm_release() == "0.35"
+
+
+def patch_engine(engine: Any) -> None:
+    if NEEDED:
+        # 0.35 does not tell connectors of a checkpoint, so the image would hold the cache's DRAM.
+        engine.checkpoint_prepare = lambda *_, **__: "With Strata, checkpoints need vLLM 0.36"
 
 
 def patch_scheduler(scheduler: Any) -> None:

@@ -35,6 +35,8 @@ class EngineState:
 
     def __init__(self) -> None:
         self.engine, self.scheduler = find_caller("wake_up"), find_caller("pause_state")
+        if self.engine:
+            backports.patch_engine(self.engine)
         if self.scheduler:
             backports.patch_scheduler(self.scheduler)
 

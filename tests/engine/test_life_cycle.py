@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from pydantic import ValidationError
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from harness import Server, agree, models
 from harness.server import ServerError
 from harness.strata import FaultyServer, count, settle, strata, wait_until
-from strata_vllm.config import MIB, ConfigError
+from strata_vllm.config import MIB
 from tests.engine.extended import EXTENSIONS
 from tests.engine.rows import PROMPT, STORED, Row, assert_restores, compute, recompute, store
 from tests.engine.test_erasure import clear
@@ -193,7 +194,8 @@ def test_vllm_s_own_offloading_does_not_replace_strata(llama, inside_multi_conne
         config["kv_connector_extra_config"] = {"connectors": [strata()]}
     options = {"model": str(llama), "kv_offloading_size": 4}
 
-    with pytest.raises(ConfigError, match=r'--kv-offloading-size .* "dram_size": "4GiB"'):
+    # vLLM's validation of its config wraps the ConfigError.
+    with pytest.raises(ValidationError, match=r'--kv-offloading-size .* "dram_size": "4GiB"'):
         EngineArgs(**options, kv_transfer_config=KVTransferConfig(**config)).create_engine_config()
     alone = EngineArgs(**options).create_engine_config()
     assert alone.kv_transfer_config.kv_connector == "OffloadingConnector"

@@ -90,4 +90,4 @@ def test_every_internal_of_vllm_has_a_contract_test():
     tested = {getattr(node, "attr", None) or getattr(node, "value", None) for node in contract}
 
     assert {"_handle_failed_recving", "collective_rpc", "kv_load_failure_policy"} <= used
-    assert sorted(used - tested) == []
+    assert used <= tested, f"add a test of {sorted(used - tested)} to test_contract.py"

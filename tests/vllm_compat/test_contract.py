@@ -358,6 +358,14 @@ def test_the_engine_s_calls_that_can_replace_weights():
     assert callable(Worker.has_incomplete_weight_update)
 
 
+def test_a_checkpoint_reaches_the_connector_or_is_refused():
+    backports.patch_engine(engine := SimpleNamespace(checkpoint_prepare=lambda mode: None))
+
+    assert bool(engine.checkpoint_prepare("wait")) == backports.NEEDED
+    assert hasattr(base.KVConnectorBase_V1, "checkpoint_prepare") != backports.NEEDED
+    assert "Why the engine cannot prepare" in EngineCoreProc.checkpoint_prepare.__doc__
+
+
 def test_fault_tolerance_rolls_back_in_on_fault():
     assert "self.ft_sentinel.on_fault(" in source(fault_tolerant_wrapper)
     assert "scheduler._preempt_request(" in source(EngineCoreSentinel.on_fault)
@@ -406,16 +414,18 @@ def test_the_worker_that_readies_the_connector_has_the_model_runner():
 
 
 def test_new_weights_pass_through_the_methods_that_strata_wraps():
-    assert "self.on_target_weights_replaced()" in source(GPUModelRunner)
+    assert parameters(GPUModelRunner.on_target_weights_replaced) == []
+    assert "self.on_target_weights_replaced()" in source(GPUModelRunner.reload_weights)
     assert "self.model_runner.on_target_weights_replaced()" in source(Worker)
     assert callable(LlamaForCausalLM.load_weights)
 
 
 def test_the_runner_holds_the_loaded_adapters():
-    adapters = SimpleNamespace(list_adapters=lambda: {3: "adapter"})
+    manager = MagicMock()
+    manager._adapter_manager.list_adapters.return_value = {3: "adapter"}
 
-    assert WorkerLoRAManager.list_adapters(SimpleNamespace(_adapter_manager=adapters)) == {3}
-    assert LoRAModelManager.list_adapters(SimpleNamespace(_registered_adapters={3: 0})) == {3: 0}
+    assert WorkerLoRAManager.list_adapters(manager) == {3}
+    assert "-> dict[int, LoRAModel]" in source(LoRAModelManager.list_adapters)
 
 
 def test_a_step_s_first_hook_comes_before_its_adapters_are_activated(monkeypatch):

@@ -50,8 +50,9 @@ class Rank:
     def cache_shape(self) -> dict[str, Any]:
         config = self.kv_cache_config
         return {
-            "stages": [stage.layers for stage in config.pipeline_stages],
-            "groups": config.global_kv_cache_groups or config.kv_cache_groups,
+            # vLLM 0.35 lacks both fields. There each rank's own groups say which layers it has.
+            "stages": [getattr(stage, "layers", None) for stage in config.pipeline_stages],
+            "groups": getattr(config, "global_kv_cache_groups", ()) or config.kv_cache_groups,
             "pages": {str((cache.shape[1:], cache.stride()[1:])) for cache in self.caches.values()},
             "backends": {layer.get_attn_backend().full_cls_name() for layer in self.layers},
         }
