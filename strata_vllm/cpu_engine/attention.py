@@ -58,7 +58,7 @@ class SdpaMetadataBuilder(AttentionMetadataBuilder):
 
 
 class SdpaImpl(AttentionImpl):
-    # vLLM asks both of context parallelism. Here every rank reads the whole context instead.
+    # vLLM requires both for context parallelism. Here every rank just reads the whole context.
     supports_dcp = can_return_lse_for_decode = True
 
     def __init__(

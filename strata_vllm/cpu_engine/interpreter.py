@@ -17,18 +17,18 @@ from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
 def install() -> None:
     interpreter._patch_builtin = _patch_builtins
-    # Its checks would be computed and then ignored, since only a debug build raises them.
+    # Overflow checks would be computed and then ignored, since only a debug build raises them.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
         sanitize_overflow=False
     )
     mamba_utils._TEMPORAL_TILES = 1  # Programs run one after another, so more only add overhead.
-    # Interpreted, these take a turn of Python for each 1,024 words of the vocabulary.
+    # In the interpreter, these run a Python iteration for every 1,024 tokens of the vocabulary.
     register_kernels(
         {
             f"{gumbel_sample.__module__}.gumbel_sample": functools.partial(_sample, gumbel_sample),
             f"{logprob.__name__}.compute_token_logprobs": _token_logprobs,
             f"{logprob.__name__}._ranks_kernel": _ranks,
-            f"{topk.__name__}.apply_top_k_top_p": topk.apply_top_k_top_p_pytorch,
+            f"{topk.__name__}.apply_top_k_top_p": _top_k_top_p,
         }
     )
 
@@ -39,7 +39,7 @@ def _builtin_names(namespace: Any) -> list[str]:
 
 
 def _patch_builtins(namespace: Any, builder: Any, scope: Any) -> None:
-    """Triton's own searches its whole language again on every call of every function."""
+    """Caches the builtins' names. Triton's version scans for them on every function call."""
     for name in _builtin_names(namespace):
         member = getattr(namespace, name)
         if tl.core.is_builtin(member):
@@ -57,7 +57,7 @@ def _sample(
     is_drafting: bool,
     **options: Any,
 ) -> Tensor:
-    """Gumbel-max sampling. A seed repeats its own tokens, though not those of a GPU."""
+    """Gumbel-max sampling. A seed gives repeatable tokens, but not the same ones as on a GPU."""
     if options.get("logits_cache") is not None or options.get("bias") is not None:
         arguments = logits, requests, temperature, seed, pos, apply_temperature, is_drafting
         return kernel(*arguments, **options)
@@ -71,6 +71,10 @@ def _sample(
             scale = temperature[request] if apply_temperature else 1
             sampled[row] = (logits[row] / scale - noise.log()).argmax()
     return sampled
+
+
+def _top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **hints: Any) -> Tensor:
+    return topk.apply_top_k_top_p_pytorch(logits, k, p)
 
 
 def _token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:

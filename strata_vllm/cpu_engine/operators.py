@@ -17,7 +17,7 @@ def install() -> None:
     torch.ops._C.causal_conv1d_update_cpu_vec = conv_update
     torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
     torch.ops._C.cpu_fused_moe = mixture_of_experts
-    register_cpu_gdn_attention_ops()  # Now, or the first such layer would trip over ours.
+    register_cpu_gdn_attention_ops()  # First, or a layer would do it later and clash with ours.
     torch.ops.vllm.cpu_gdn_attention_core = gated_delta_net
 
 

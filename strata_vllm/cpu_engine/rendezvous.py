@@ -1,4 +1,4 @@
-"""Keeps the stores where data-parallel engines meet on their own address, normally loopback."""
+"""Binds the TCPStores of data-parallel engines to their host address, normally loopback."""
 
 import socket
 from typing import Any

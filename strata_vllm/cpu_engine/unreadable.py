@@ -1,4 +1,4 @@
-"""Makes a touch of sleeping tensors fatal, as it is on a GPU."""
+"""Makes any access to a sleeping engine's tensors crash, as it does on a GPU."""
 
 import ctypes
 import mmap
@@ -13,7 +13,7 @@ _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
 
 
 class Unreadable:
-    """Protects the whole memory pages of the tensors. Their edges are shared with other data."""
+    """Protects the memory pages that lie wholly within the tensors. Other data shares the rest."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         # Held, so that protected memory is never handed back to the allocator.

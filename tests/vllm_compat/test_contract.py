@@ -434,7 +434,8 @@ def test_a_step_s_first_hook_comes_before_its_adapters_are_activated(monkeypatch
     assert steps.index(first) < steps.index("self._set_active_loras(")
     if backports.NEEDED:
         plans, output = [], SimpleNamespace(kv_connector_metadata="plan")
-        connector = MagicMock(handle_preemptions=plans.append)
+        connector = MagicMock()
+        connector.handle_preemptions = plans.append
         monkeypatch.setattr(backports, "get_kv_transfer_group", lambda: connector)
         backports.patch_model_runner(runner := MagicMock(speculator=None))
         runner.add_requests(output)
