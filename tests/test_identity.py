@@ -24,16 +24,20 @@ from vllm.v1.kv_cache_interface import KVCacheStage
 
 from harness import models
 from strata_vllm import logger
-from strata_vllm.identity import migration
-from strata_vllm.identity.classification import COUNTED, HARMLESS, ROUNDING
-from strata_vllm.identity.namespace import open_namespace
-from strata_vllm.identity.rank import Rank
-from strata_vllm.identity.values import Unidentified
 from strata_vllm.storage import manifest
 from strata_vllm.storage.extent import FileId
 from strata_vllm.storage.folder import Folder
+from strata_vllm.vllm_compat.identity import migration
+from strata_vllm.vllm_compat.identity.classification import COUNTED, HARMLESS, ROUNDING
+from strata_vllm.vllm_compat.identity.namespace import open_namespace
+from strata_vllm.vllm_compat.identity.rank import Rank
+from strata_vllm.vllm_compat.identity.values import Unidentified
+from strata_vllm.vllm_compat.support import SUPPORTED_VLLM, vllm_release
 from tests.vllm_compat.caches import allocate, attention, group, plan
 
+# Listed for an older vLLM. The newest no longer has them.
+DROPPED = {"VLLM_LOOPBACK_IP"}
+STAGES_LIST_LAYERS = vllm_release() != "0.35"
 ALONE = SimpleNamespace(world_size=1, rank_in_group=0, broadcast_object=lambda value, src: value)
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
@@ -134,7 +138,8 @@ def window(tokens):
 
 
 def stages(*layers):
-    return {"pipeline_stages": tuple(KVCacheStage(1, frozenset(own)) for own in layers)}
+    details = [[frozenset(own)] if STAGES_LIST_LAYERS else [] for own in layers]
+    return {"pipeline_stages": tuple(KVCacheStage(1, *own) for own in details)}
 
 
 def test_each_factor_gives_a_namespace_of_its_own(llama):
@@ -154,7 +159,6 @@ def test_each_factor_gives_a_namespace_of_its_own(llama):
         "identical ranks": {"args": two, "replicas": 2},
         "interleave": {"args": two | {"cp_kv_cache_interleave_size": 16}},
         "stages": {"cache": stages(["layer0"], ["layer1"])},
-        "another partition": {"cache": stages([], ["layer0", "layer1"])},
         "block size": {"groups": [group([attention(32)] * 2)]},
         "kernel block size": {"groups": [group([attention(32)] * 2)], "kernel_block_size": 16},
         "page dtype": {"groups": [group([attention(dtype=torch.float16)] * 2)]},
@@ -171,6 +175,8 @@ def test_each_factor_gives_a_namespace_of_its_own(llama):
             "args": {"enable_lora": True, "enable_lora_embedding_modules": True}
         },
     }
+    if STAGES_LIST_LAYERS:
+        changes["another partition"] = {"cache": stages([], ["layer0", "layer1"])}
     seen = {}
     for factor, change in changes.items():
         assert seen.setdefault(Setup(llama, **change).namespace(), factor) == factor
@@ -232,18 +238,26 @@ def listed(owner):
 
 def test_every_field_and_variable_of_vllm_is_classed_once():
     """After an upgrade of vLLM, read what the new ones do, and list them."""
-    assert listed("envs") == sorted(envs.environment_variables)
+    is_newest = vllm_release() == SUPPORTED_VLLM[-1]
+
+    def assert_listed(owner, names):
+        own = [name for name in listed(owner) if name not in DROPPED or not is_newest]
+        # An older vLLM lacks some of the listed names.
+        assert [name for name in own if is_newest or name in names] == sorted(names), owner
+
+    assert_listed("envs", envs.environment_variables)
     configs, seen = [vllm.config.VllmConfig], {"envs"}
     for config in configs:
         seen.add(owner := config.__name__)
-        assert listed(owner) == sorted(field.name for field in dataclasses.fields(config)), owner
-        for name in COUNTED.get(owner, "").split():
+        assert_listed(owner, [field.name for field in dataclasses.fields(config)])
+        for name in config.__dataclass_fields__.keys() & COUNTED.get(owner, "").split():
             kinds = [config.__dataclass_fields__[name].type]
             for kind in kinds:
                 kinds += typing.get_args(kind)
                 if isinstance(kind, type) and listed(kind.__name__) and kind not in configs:
                     configs.append(kind)
-    assert seen == {owner for table in (COUNTED, *HARMLESS.values()) for owner in table}
+    owners = {owner for table in (COUNTED, *HARMLESS.values()) for owner in table}
+    assert owners - seen == (set() if is_newest else {"AmdKernelsConfig"})
 
 
 @pytest.mark.parametrize(
@@ -343,6 +357,15 @@ def test_ranks_agree_and_any_rank_s_weights_count(llama):
         return namespace
 
     assert len({server(b"a", b"b"), server(b"a", b"c"), server(b"b", b"a")}) == 3
+
+
+def test_the_layers_that_each_stage_holds_count(llama):
+    def server(*counts):
+        setups = [Setup(llama, groups=[group([attention()] * count)]) for count in counts]
+        (namespace,) = set(on_ranks(setups))
+        return namespace
+
+    assert server(1, 3) != server(3, 1)
 
 
 def test_one_rank_that_cannot_be_identified_keeps_all_off_the_disk(llama, monkeypatch):

@@ -10,7 +10,7 @@ from vllm.utils.cache import LRUCache
 
 from strata_vllm.cache.engine import EngineConfig
 from strata_vllm.scheduler.request import Request
-from strata_vllm.vllm_compat.reach import call_before
+from strata_vllm.vllm_compat.patching import call_before
 
 _REMEMBERED_PREFIXES = 1 << 12
 

@@ -25,7 +25,7 @@ from strata_vllm.cache.extent import Extent
 from strata_vllm.protocol import BASE_MODEL
 from strata_vllm.scheduler.planner import Planner
 from strata_vllm.scheduler.request import Request
-from strata_vllm.vllm_compat.reach import call_after
+from strata_vllm.vllm_compat.patching import call_after
 
 # Announcing a full disk takes many steps, so that it holds up none of them.
 _BLOCKS_PER_STEP = 4096

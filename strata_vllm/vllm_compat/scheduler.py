@@ -18,9 +18,10 @@ from strata_vllm.vllm_compat.alarm import POLL_S, ErasureAlarm
 from strata_vllm.vllm_compat.block_pool import VllmPool
 from strata_vllm.vllm_compat.borrowed_kv import BorrowedKv
 from strata_vllm.vllm_compat.cache_groups import describe_engine
+from strata_vllm.vllm_compat.engine import EngineState
 from strata_vllm.vllm_compat.events import KvEvents
 from strata_vllm.vllm_compat.media import MediaNames
-from strata_vllm.vllm_compat.reach import EngineState, call_after
+from strata_vllm.vllm_compat.patching import call_after
 from strata_vllm.vllm_compat.request_options import salt_with_tags, store_limit
 from strata_vllm.vllm_compat.updates import EncoderOutputs, WeightCalls
 

@@ -11,11 +11,11 @@ import vllm
 from vllm import envs
 from vllm.platforms import current_platform
 
-from strata_vllm.identity.files import counted_files
-from strata_vllm.identity.settings import counted_settings
-from strata_vllm.identity.values import Unidentified, digest
 from strata_vllm.storage.extent import FORMAT_VERSION
 from strata_vllm.storage.manifest import WEIGHTS
+from strata_vllm.vllm_compat.identity.files import counted_files
+from strata_vllm.vllm_compat.identity.settings import counted_settings
+from strata_vllm.vllm_compat.identity.values import Unidentified, digest
 
 HASH_SEED = "PYTHONHASHSEED"
 
@@ -50,14 +50,15 @@ class Rank:
     def cache_shape(self) -> dict[str, Any]:
         config = self.kv_cache_config
         return {
-            "stages": [stage.layers for stage in config.pipeline_stages],
-            "groups": config.global_kv_cache_groups or config.kv_cache_groups,
+            # vLLM 0.35 lacks both fields. There each rank's own groups say which layers it has.
+            "stages": [getattr(stage, "layers", None) for stage in config.pipeline_stages],
+            "groups": getattr(config, "global_kv_cache_groups", ()) or config.kv_cache_groups,
             "pages": {str((cache.shape[1:], cache.stride()[1:])) for cache in self.caches.values()},
             "backends": {layer.get_attn_backend().full_cls_name() for layer in self.layers},
         }
 
     def factors(self) -> dict[str, str]:
-        """The same on a restart and on a replica. They hold no secret."""
+        """What goes into the namespace, by name. Stable across restarts, and free of secrets."""
         self._check()
         config, used = self.kv_cache_config, 2 if self.draft_has_kv else 1
         factors = {

@@ -7,12 +7,12 @@ from typing import Any
 from vllm import envs
 
 from strata_vllm import logger
-from strata_vllm.identity import migration
-from strata_vllm.identity.rank import Rank
-from strata_vllm.identity.values import Unidentified, digest
 from strata_vllm.storage import manifest
 from strata_vllm.storage.folder import stored_namespaces
 from strata_vllm.storage.manifest import Manifest
+from strata_vllm.vllm_compat.identity import migration
+from strata_vllm.vllm_compat.identity.rank import Rank
+from strata_vllm.vllm_compat.identity.values import Unidentified, digest
 
 
 def open_namespace(rank: Rank, paths: Sequence[str], world: Any) -> str:
@@ -44,7 +44,7 @@ def open_namespace(rank: Rank, paths: Sequence[str], world: Any) -> str:
 
 
 def _agreed_factors(rank: Rank, world: Any) -> dict[str, str]:
-    """Of all ranks, since each one's KV follows from the others' weights and settings too."""
+    """Combines all ranks' factors, since one rank's KV also depends on the others' weights."""
     own: dict[str, str] | Unidentified
     try:
         own = rank.factors()

@@ -1,1 +1,0 @@
-"""What makes stored KV reusable. `namespace.py` is the way in."""

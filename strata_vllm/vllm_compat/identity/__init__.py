@@ -1,0 +1,1 @@
+"""Decides which servers may share stored KV. Start at `namespace.py`."""
