@@ -4,6 +4,7 @@ That command itself cannot fill a cache first, restart a server or hold a turn b
 """
 
 import asyncio
+import time
 import zlib
 from array import array
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ import aiohttp
 
 from benchmarks.serving.prompts import Request
 
-_TIMEOUT_S = 300
+_TIMEOUT_S = 900
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ async def _send(url: str, requests: Sequence[Request], clients: int) -> tuple[li
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(_TIMEOUT_S)
     ) as session:
+        began = time.monotonic()
         for request in requests:
+            if (early_s := began + request.arrival_s - time.monotonic()) > 0:
+                await asyncio.sleep(early_s)
             await free.acquire()
             tasks.append(asyncio.create_task(ask(request, last_turns.get(request.conversation))))
             if request.conversation is not None:

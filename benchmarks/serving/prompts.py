@@ -16,6 +16,8 @@ class Request(NamedTuple):
     output_tokens: int
     # A request is not sent before the last one of its conversation has been answered.
     conversation: object = None
+    # Nor before this many seconds after the start of its batch.
+    arrival_s: float = 0.0
 
 
 @functools.cache
