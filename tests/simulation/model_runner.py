@@ -25,13 +25,13 @@ class _Weights:
 
     def __init__(self, engine, rank):
         self._engine, self._rank, self.revision = engine, rank, 0
-        self._seen, self._doubted = 0, False
+        self._seen, self._dirty = 0, False
 
-    def doubt(self):
-        self._doubted = True
+    def mark_dirty(self):
+        self._dirty = True
 
     def changes(self, check_model):
-        check_model, self._doubted = check_model or self._doubted, False
+        check_model, self._dirty = check_model or self._dirty, False
         if not check_model or self._seen == self._engine.weights:
             return None
         self._seen, self.revision = self._engine.weights, self.revision + 1
@@ -52,6 +52,7 @@ class ModelRunner:
             "get_tp_group": lambda: SimpleNamespace(rank_in_group=rank),
             "get_world_group": lambda: None,
             "_shared_memory": functools.partial(_shared_memory, shared_fd),
+            "_all_gather": lambda value: [value],
             "open_device": lambda *_: device,
             "model_runner": lambda: None,
             "LiveWeights": lambda *_: _Weights(engine, rank),
