@@ -25,7 +25,7 @@ _DROPS = """no_room gpu_pins disk_behind write_gate stranded failed_load failed_
     reset sleep"""
 _ERRORS = """bad_checksum bad_header wrong_file wrong_size missing_file newer_format read_error
     write_error folder hung_disk failing_disk slow_load direct_io_refused gds_refused device
-    no_layer_hook unreadable_file"""
+    no_layer_hook unreadable_file slow_job"""
 
 METRICS = {
     "lookup_tokens": Metric(Counter, "Prompt tokens that the GPU's prefix cache lacked."),

@@ -5,7 +5,7 @@ groups:
       - alert: StrataDamagedData
         expr: |
           sum by (instance, cause) (increase(vllm:strata_errors_total{
-            cause=~"bad_checksum|bad_header|wrong_file|wrong_size"}[15m])) > 0
+            cause=~"bad_checksum|bad_header|wrong_file|wrong_size|unreadable_file"}[15m])) > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} found damaged cache files ({{ $labels.cause }})"
@@ -14,7 +14,7 @@ groups:
       - alert: StrataTransfersFailing
         expr: |
           sum by (instance, cause) (increase(vllm:strata_errors_total{
-            cause=~"read_error|write_error|folder|hung_disk|failing_disk|slow_load|device"}[15m])) > 0
+            cause=~"read_error|write_error|folder|hung_disk|failing_disk|slow_load|slow_job|device"}[15m])) > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot move KV ({{ $labels.cause }})"

@@ -215,6 +215,7 @@ class Engine:
         stats = self._take_stats()
         for metric, values in stats.data.items() if stats else ():
             for key, value in values.items():
+                assert key in METRICS[metric].values, f"{metric} has no label {key}"
                 self.metrics[metric, key] = (
                     value + (metric in _COUNTERS) * self.metrics[metric, key]
                 )
