@@ -25,6 +25,8 @@ _MODEL_NAME = "model"
 _POLL_S = 0.1
 _STOP_TIMEOUT_S = 30
 _REQUEST_TIMEOUT_S = 600
+# By default vLLM takes the whole GPU, and tests run several servers at once.
+_SHARE_OF_A_GPU = ["--kv-cache-memory-bytes", str(256 << 20), "--gpu-memory-utilization", "0.01"]
 
 
 class ServerError(RuntimeError):
@@ -52,6 +54,10 @@ def has_gpu() -> bool:
     return subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU")
 
 
+def on_real_gpu() -> bool:
+    return has_gpu() and not on_stand_in()
+
+
 class Server:
     """`with Server(model) as server:` returns once it serves, and ends its processes on exit.
 
@@ -77,6 +83,8 @@ class Server:
         self._command += ["--served-model-name", _MODEL_NAME, "--enable-prompt-tokens-details"]
         if _is_float32(Path(model)):
             self._command += ["--dtype", "float32"]  # vLLM would narrow it to 16 bits.
+        if on_real_gpu() and "--gpu-memory-utilization" not in args:
+            self._command += _SHARE_OF_A_GPU
         if kv_transfer_config is not None:
             self._command += ["--kv-transfer-config", json.dumps(kv_transfer_config, default=str)]
         self._command += [json.dumps(a) if isinstance(a, dict) else str(a) for a in args]
@@ -252,7 +260,7 @@ def environment() -> dict[str, str]:
         # Triton would multiply float32 as TF32, whose error is above the tests' tolerance.
         "TRITON_F32_DEFAULT": "ieee",
     }
-    if on_stand_in() or not has_gpu():
+    if not on_real_gpu():
         env["STRATA_CPU_ENGINE"] = "1"
         # A forked engine does not import everything a second time.
         env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"

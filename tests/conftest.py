@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from harness import has_gpu, models, on_stand_in
+from harness import has_gpu, models, on_real_gpu, on_stand_in
 
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 if not has_gpu():
@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (on_stand_in() or not has_gpu()):
+    if item.get_closest_marker("gpu") and not on_real_gpu():
         pytest.skip("needs a real GPU")
 
 
