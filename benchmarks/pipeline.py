@@ -68,7 +68,7 @@ class Prefix:
         """Starts a step with a layer-wise load from each tier."""
         jobs, began = [self.load(tier, layerwise=True) for tier in tiers], time.perf_counter()
         self.rig.start(*jobs)
-        self.rig.worker.fence(0)
+        self.rig.worker.wait_for_layer_load(0)
         self.rig.device.mark().synchronize()
         return time.perf_counter() - began
 

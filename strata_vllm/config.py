@@ -63,6 +63,10 @@ class Settings(msgspec.Struct, frozen=True):
     coalesce: bool = True
     namespace: str | None = None
 
+    @property
+    def has_disk(self) -> bool:
+        return bool(self.disk_path) and self.disk_size != 0
+
 
 def _folders(value: object) -> tuple[str, ...]:
     paths = value if isinstance(value, list | tuple) else [value]

@@ -46,14 +46,15 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._deferred_plans: list[Plan] | None = None
         if role is base.KVConnectorRole.SCHEDULER:
             recompute_failed_loads(vllm_config)
-            # With any limit set, vLLM starts loads while the batch is full. Strata has its own.
+            # vLLM starts async loads while the batch is full only if this limit is set. It is
+            # set high, since `Loads.has_room` limits the GPU blocks that loads hold.
             scheduling = vllm_config.scheduler_config
             scheduling.max_num_inflight_kv_loads = scheduling.max_num_inflight_kv_loads or 1 << 16
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
         """The first hook that vLLM calls, while it validates the server's config."""
-        prepare_config()
+        prepare_config(parse_settings(kv_transfer_config.kv_connector_extra_config))
         return super().kv_cache_access(kv_transfer_config)
 
     # The scheduler's hooks
@@ -135,7 +136,7 @@ class StrataConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         if self._ready:
-            self._rank.fence(layer_name)
+            self._rank.wait_for_layer_load(layer_name)
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any

@@ -113,6 +113,11 @@ class CheckWeights(PollWorkers):
     """A poll before which each rank digests the model's weights again."""
 
 
+def reads_gpu(job: Job) -> bool:
+    """Whether it takes blocks from the GPU, and so has to wait for its step's forward pass."""
+    return isinstance(job, Save) or (isinstance(job, Write) and job.from_gpu)
+
+
 @dataclass(slots=True)
 class Plan:
     jobs: list[Job] = field(default_factory=list)

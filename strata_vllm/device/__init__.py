@@ -18,8 +18,8 @@ class Event(Protocol):
 class Stream(Protocol):
     """Runs its work in order, beside the model. One thread uses it, with the device current."""
 
-    def copy(self, pages: Pages, to_gpu: bool, for_step: bool = False) -> None:
-        """Queues copies between pinned DRAM and the GPU. `for_step` if the model waits for them.
+    def copy(self, pages: Pages, to_gpu: bool, layerwise: bool = False) -> None:
+        """Queues copies between pinned DRAM and the GPU. `layerwise` if the model waits for them.
 
         Only for a thread of the stream's own, since it may become that thread's current stream.
         """

@@ -23,7 +23,7 @@ class CpuEvent:
 
 
 class CpuStream:
-    def copy(self, pages: Pages, to_gpu: bool, for_step: bool = False) -> None:
+    def copy(self, pages: Pages, to_gpu: bool, layerwise: bool = False) -> None:
         host.copy_pages(pages)
 
     def record(self) -> Event:

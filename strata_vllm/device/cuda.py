@@ -46,10 +46,10 @@ class CudaStream:
         self._table = torch.zeros(_TABLE_WORDS, dtype=torch.int64, pin_memory=True).numpy()
         self._table_address, self._used_words = self._table.ctypes.data, 0
 
-    def copy(self, pages: Pages, to_gpu: bool, for_step: bool = False) -> None:
+    def copy(self, pages: Pages, to_gpu: bool, layerwise: bool = False) -> None:
         count = pages.shape[1]
         # SMs are free only while the model waits. During a prefill, a kernel could wait long.
-        if for_step and count >= _KERNEL_MIN_PAGES and pages[2].sum() < count * DMA_MIN_PAGE_BYTES:
+        if layerwise and count >= _KERNEL_MIN_PAGES and pages[2].sum() < count * DMA_MIN_PAGE_BYTES:
             for part, tiles in _launches(pages):
                 self._launch(part, tiles, LINK_PROGRAMS)
             return

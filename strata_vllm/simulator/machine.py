@@ -20,6 +20,7 @@ from strata_vllm.protocol import (
     Save,
     TransferTime,
     Write,
+    reads_gpu,
 )
 
 _HEADER_BYTES = 4096
@@ -115,7 +116,7 @@ class Workers:
         for job in plan.jobs:
             routes = _routes(job)
             # Loads are planned first, and what the step computes can be saved only after it.
-            done = start = step_end if _reads_gpu(job) else now
+            done = start = step_end if reads_gpu(job) else now
             for route, blocks in routes.items():
                 seconds = blocks * self._block_bytes / self._rates[route]
                 self._free_at[route] = max(self._free_at[route], start) + seconds
@@ -145,10 +146,6 @@ class Workers:
             elif isinstance(job, Load) and not job.layerwise:
                 loaded.append(job.request_id)
         return report, loaded
-
-
-def _reads_gpu(job: Job) -> bool:
-    return isinstance(job, Save) or (isinstance(job, Write) and job.from_gpu)
 
 
 def _routes(job: Job) -> dict[Direction, int]:

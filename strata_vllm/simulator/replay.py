@@ -19,7 +19,8 @@ from strata_vllm.simulator.trace import Trace
 _STEP_TOKENS = 8192
 # Room for running requests, in the trace's longest prompts, where the prefix cache is smaller.
 _RUNNING_PROMPTS = 4
-# Background loads at a time, as `max_num_inflight_kv_loads` bounds them.
+# Once a step's tokens are spent, background loads start only up to this many. A server has no
+# such limit by default: it limits their GPU blocks.
 _LOADS = 8
 # vLLM asks every waiting request each step, and polls while idle. To keep a replay short, only so
 # many are put off in a step, and what no request waits for is heard a little late.

@@ -97,7 +97,7 @@ def layer_offsets(page_bytes: list[int], blocks: int) -> list[int]:
 
 
 def size_bound(page_bytes: list[int]) -> tuple[int, int]:
-    """A file of n blocks takes at most n times the first, plus the second."""
+    """Returns (per_block, fixed). A file of n blocks has at most n * per_block + fixed bytes."""
     per_block = sum(page_bytes) + 8 * len(page_bytes) + MAX_KEY_BYTES
     padding = sum(SECTOR for page in page_bytes if page % SECTOR)
     return per_block, 2 * SECTOR + 5 * len(page_bytes) + padding

@@ -1,7 +1,7 @@
 """Follows the KV that another connector supplies, and all that is computed on top of it.
 
-Its keys need not cover the weights, so such borrowed KV may be stale. It stays off the disk, where
-it would outlive the other connector's entry.
+Such KV is called borrowed. The other connector may not key its entries by the weights, so it may
+be stale. It stays off the disk, where it would outlive the other connector's entry.
 """
 
 from typing import Any

@@ -14,11 +14,11 @@ from strata_vllm.protocol import BASE_MODEL, Handshake, Load, Plan
 from strata_vllm.scheduler.planner import Planner
 from strata_vllm.scheduler.request import LOADING, NEW, PREFILLING, Offer, Request, Wait
 from strata_vllm.scheduler.saves import next_checkpoint
-from strata_vllm.vllm_compat.alarm import POLL_S, ErasureAlarm
 from strata_vllm.vllm_compat.block_pool import VllmPool
 from strata_vllm.vllm_compat.borrowed_kv import BorrowedKv
 from strata_vllm.vllm_compat.cache_groups import describe_engine
 from strata_vllm.vllm_compat.engine import EngineState
+from strata_vllm.vllm_compat.erasure_watcher import POLL_S, ErasureWatcher
 from strata_vllm.vllm_compat.events import KvEvents
 from strata_vllm.vllm_compat.media import MediaNames
 from strata_vllm.vllm_compat.patching import call_after
@@ -82,7 +82,7 @@ class SchedulerAdapter:
         # One step at once, so that the gauges and the KV events show what the disk holds.
         planner.polls.send()
         folders = self._settings.disk_path if planner.has_disk else ()
-        self._alarm = ErasureAlarm(folders, self._engine_state, self._is_on_one_machine)
+        self._erasures = ErasureWatcher(folders, self._engine_state, self._is_on_one_machine)
         logger.info("Strata: %s", _summary(self._settings, self._engine, planner, ranks))
         if envs.VLLM_USE_RUST_FRONTEND:
             logger.warning(
@@ -205,7 +205,7 @@ class SchedulerAdapter:
         """vLLM asks once more after SIGTERM, and then steps until there is none or time is up."""
         if self._engine_state.stopping:
             self.planner.on_shutdown()
-        if self._alarm.ringing and self.planner.idle_s > POLL_S / 2:
+        if self._erasures.should_step and self.planner.idle_s > POLL_S / 2:
             return True
         return self.planner.has_work or bool(self.events and self.events.behind)
 
@@ -231,7 +231,8 @@ class SchedulerAdapter:
         del self.requests[request.id]
 
     def reset_cache(self) -> None:
-        # A pause clears caches in case the weights change, and a file's keys cover its weights.
+        # A pause resets caches in case the weights change. The files can stay, since their keys
+        # include a digest of the weights. Any other reset erases them.
         if self._engine_state.clearing_for_pause:
             self.planner.clear_dram()
         else:
@@ -243,7 +244,8 @@ class SchedulerAdapter:
         if request.state is NEW:
             self._poll_for_erasures()
             self.planner.on_resume()
-        self.planner.on_preempted(request)
+        if request.has_blocks:  # vLLM looks up only waiting requests, so it has preempted this one
+            self.planner.on_preempted(request)
         request.may_load = not vllm_request.skip_reading_external_kv
         self._weight_calls.load_adapters()
         if self._borrowed:
@@ -252,7 +254,11 @@ class SchedulerAdapter:
     def _poll_for_erasures(self) -> None:
         """Has new requests wait for the workers' report, if an erasure may have been missed."""
         planner = self.planner
-        if planner.idle_s > _STALE_REPORT_S and planner.has_disk and not self._alarm.quiet:
+        if (
+            planner.idle_s > _STALE_REPORT_S
+            and planner.has_disk
+            and not self._erasures.is_up_to_date
+        ):
             planner.polls.send(required=True)
 
     def _guard_against_failed_step(self, computes: bool) -> None:

@@ -2,7 +2,7 @@
 
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-from strata_vllm.config import ConfigError
+from strata_vllm.config import ConfigError, Settings
 from strata_vllm.vllm_compat.parallel import export_local_engines
 from strata_vllm.vllm_compat.patching import find_caller
 
@@ -17,7 +17,7 @@ def register_connector() -> None:
     )
 
 
-def prepare_config() -> None:
+def prepare_config(settings: Settings) -> None:
     """Checks and adjusts the server's VllmConfig, if vLLM is now validating it.
 
     No hook is given that config before the engines start. But validation calls the connector's
@@ -34,5 +34,5 @@ def prepare_config() -> None:
         )
     export_local_engines(config.parallel_config)
     # By default SIGTERM kills the engine at once, before the last blocks are written to disk.
-    if "disk" in str(config.kv_transfer_config.kv_connector_extra_config).lower():
+    if settings.has_disk:
         config.shutdown_timeout = config.shutdown_timeout or _SHUTDOWN_TIMEOUT_S

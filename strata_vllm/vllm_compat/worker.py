@@ -38,8 +38,8 @@ class WorkerAdapter:
         rank = get_pp_group().rank_in_group * parallel.tensor_parallel_size
         rank += get_tp_group().rank_in_group
         # Identical ranks share their DRAM, so they have to be on one machine.
-        replicas = math.gcd(kv_cache_config.kv_tp_replicas, parallel.local_world_size)
-        replicas = 1 if parallel.use_ray else replicas
+        identical_ranks = math.gcd(kv_cache_config.kv_tp_replicas, parallel.local_world_size)
+        identical_ranks = 1 if parallel.use_ray else identical_ranks
 
         pages, self._layer_index = map_pages(kv_cache_config, caches)
         where = next(iter(caches.values())).device
@@ -48,7 +48,9 @@ class WorkerAdapter:
         namespace = ""
         if settings.disk_path:
             loaded = weights.models, weights.as_loaded
-            own = Rank(vllm_config, kv_cache_config, caches, replicas, settings.namespace, *loaded)
+            own = Rank(
+                vllm_config, kv_cache_config, caches, identical_ranks, settings.namespace, *loaded
+            )
             try:
                 namespace = open_namespace(own, settings.disk_path, get_world_group())
             except Unidentified as reason:
@@ -59,22 +61,22 @@ class WorkerAdapter:
         shard = ShardInfo(
             namespace,
             str(vllm_config.model_config.model),
-            shard=rank // replicas,
-            shards=parallel.world_size // replicas,
-            writes=rank % replicas == 0,
+            shard=rank // identical_ranks,
+            shards=parallel.world_size // identical_ranks,
+            writes=rank % identical_ranks == 0,
             block_tokens={
                 g: groups[g].block_size * (dcp_size if groups[g].dcp_sharded else 1) for g in pages
             },
         )
-        slots = dram_pool_bytes(settings, parallel, replicas) // slot_bytes(pages)
+        slots = dram_pool_bytes(settings, parallel, identical_ranks) // slot_bytes(pages)
         self._new_worker = partial(Worker, settings, device, pages, rank, shard, weights, slots)
-        self._pool_memory = partial(_shared_memory, replicas, slots * slot_bytes(pages))
+        self._pool_memory = partial(_shared_memory, identical_ranks, slots * slot_bytes(pages))
         self.open()
 
         # A drafter's layers run after `end_forward`, which waits for all remaining layers.
         drafts = draft_layer_names(vllm_config)
         self._model_layers = {at for name, at in self._layer_index.items() if name not in drafts}
-        self._unfenced: set[int] = set()
+        self._pending_layers: set[int] = set()
         self._weights, self._awaits_first_transfer = weights, True
         self._hooks_fire = _all_have_hooks(vllm_config, self._layer_index.keys() - drafts)
 
@@ -104,38 +106,38 @@ class WorkerAdapter:
         for request in () if plan.asleep else plan.adapters:
             self._weights.load_adapter(request)
         self.worker.begin(plan)
-        self._unfenced = set(self._model_layers) if self.worker.loading_layerwise else set()
+        self._pending_layers = set(self._model_layers) if self.worker.loading_layerwise else set()
 
     def start_forward(self, forward_context: Any) -> None:
         # A full CUDA graph is replayed with no attention metadata, and calls no layer hooks.
-        if self._unfenced and (forward_context.attn_metadata is None or not self._hooks_fire):
-            self.worker.fence_all()
-            self._unfenced.clear()
+        if self._pending_layers and (forward_context.attn_metadata is None or not self._hooks_fire):
+            self.worker.wait_for_all_layers()
+            self._pending_layers.clear()
 
-    def fence(self, layer_name: str) -> None:
+    def wait_for_layer_load(self, layer_name: str) -> None:
         if self.worker.loading_layerwise and layer_name in self._layer_index:
             layer = self._layer_index[layer_name]
-            self.worker.fence(layer)
-            self._unfenced.discard(layer)
+            self.worker.wait_for_layer_load(layer)
+            self._pending_layers.discard(layer)
 
     def end_forward(self) -> None:
-        if self._unfenced:
+        if self._pending_layers:
             # A layer ran without calling its hook. Redo the step, and stop relying on the hooks.
             self._hooks_fire = False
             self.worker.stats.fault("no_layer_hook", "", "a layer has no hook; loads now go first")
-        self.worker.end_forward(layers_were_fenced=not self._unfenced)
+        self.worker.end_forward(layers_have_waited=not self._pending_layers)
 
 
-def dram_pool_bytes(settings: Settings, parallel: Any, replicas: int) -> int:
-    """The size of a DRAM pool that `replicas` identical ranks share. All of them must call this."""
+def dram_pool_bytes(settings: Settings, parallel: Any, identical_ranks: int) -> int:
+    """The size of a DRAM pool that identical ranks share. All of them must call this."""
     size = dram_per_pool(
         settings,
-        pools=max_engines(parallel) * (parallel.world_size // replicas),
-        local_pools=max_local_ranks(parallel) // replicas,
-        ranks_per_pool=replicas,
+        pools=max_engines(parallel) * (parallel.world_size // identical_ranks),
+        local_pools=max_local_ranks(parallel) // identical_ranks,
+        ranks_per_pool=identical_ranks,
     )
     # The default size depends on free memory, which each rank reads at a different moment.
-    return min(_all_gather(size)) if replicas > 1 else size
+    return min(_all_gather(size)) if identical_ranks > 1 else size
 
 
 def map_pages(
@@ -184,9 +186,9 @@ def _all_gather(value: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _shared_memory(replicas: int, size: int) -> Iterator[int]:
+def _shared_memory(identical_ranks: int, size: int) -> Iterator[int]:
     """A descriptor for memory that identical ranks share. It has no name, so it cannot leak."""
-    if replicas == 1 or not size:
+    if identical_ranks == 1 or not size:
         yield -1
         return
     group = get_tp_group()
@@ -194,7 +196,7 @@ def _shared_memory(replicas: int, size: int) -> Iterator[int]:
     os.fchmod(own, 0o600)
     os.ftruncate(own, size)
     paths = _all_gather(f"/proc/{os.getpid()}/fd/{own}")
-    with open(paths[group.rank_in_group // replicas * replicas], "r+b", 0) as shared:
+    with open(paths[group.rank_in_group // identical_ranks * identical_ranks], "r+b", 0) as shared:
         torch.distributed.barrier(group.cpu_group)
         os.close(own)
         yield shared.fileno()

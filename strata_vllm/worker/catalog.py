@@ -234,7 +234,7 @@ class Catalog:
         with self._lock:
             self._erase_jobs = [job for job in self._erase_jobs if job not in jobs]
         for job in jobs:
-            job.arrived(slice(0, 1), 1)
+            job.finish_part()
 
     def _read_headers(self) -> bool:
         """True if none is left. It stops after one scan interval, so that erasures do not wait."""

@@ -46,6 +46,10 @@ class ShardInfo:
     writes: bool
     block_tokens: dict[int, int]
 
+    @property
+    def written_shard(self) -> int | None:
+        return self.shard if self.writes else None
+
 
 class Disk:
     def __init__(
@@ -62,9 +66,8 @@ class Disk:
         self._device, self._loader = device, loader
         largest_page = max(max(pages.page_bytes, default=0) for pages in gpu.values())
         self._chunk_bytes = round_up(max(settings.chunk_size, largest_page))
-        shard = shard_info.shard if shard_info.writes else None
         catalogs = [
-            Catalog(Path(path), number, shard_info.namespace, shard, stats)
+            Catalog(Path(path), number, shard_info.namespace, shard_info.written_shard, stats)
             for number, path in enumerate(settings.disk_path)
         ]
         self.capacity_bytes = _set_limits(catalogs, settings.disk_size)

@@ -25,8 +25,8 @@ from strata_vllm.worker.stats import WorkerStats
 from strata_vllm.worker.threads import start_thread
 from strata_vllm.worker.transfer import Transfer
 
-# Stream priorities do not apply to copies, so whatever is queued on the GPU delays a step's load
-# and the model's own copies. Two slices keep the link busy, and take 1.3 ms on PCIe 5.
+# Stream priorities do not apply to copies, so whatever is queued on the GPU delays a layer-wise
+# load and the model's own copies. Two slices keep the link busy, and take 1.3 ms on PCIe 5.
 SLICE_BYTES = 32 * MIB
 _BACKGROUND_SLICES = 2
 # More, so that the link stays busy while this thread waits for the GIL.
@@ -111,7 +111,8 @@ class DramCopier:
         slices = _STEP_SLICES if piece.order[0] is Priority.STEP else _BACKGROUND_SLICES
         if sum(queued.size for queued in self._in_flight) > (slices - 1) * SLICE_BYTES:
             return False
-        # A save would otherwise keep an earlier one's blocks pinned until its own step has ended.
+        # Starting a later step's save blocks this thread until that step ends. Finish the earlier
+        # saves first, so that their GPU blocks are released.
         return piece.transfer.computed is self._in_flight[-1].pieces[0].transfer.computed
 
     def _take_slice(self) -> list[Piece]:
@@ -141,8 +142,8 @@ class DramCopier:
             self._stats.start(self._direction)
         with failing_on_error(pieces, self._stats):
             try:
-                for_step = from_dram and pieces[0].order[0] is Priority.STEP
-                self._stream.copy(joint_table(pieces), self._to_gpu, for_step)
+                layerwise = from_dram and pieces[0].order[0] is Priority.STEP
+                self._stream.copy(joint_table(pieces), self._to_gpu, layerwise)
             finally:  # even a call that fails may have queued some of its copies
                 queued.done = self._stream.record()
             for piece in pieces if from_dram else ():
@@ -171,7 +172,7 @@ def dram_pieces(
     sources, targets = (slots, blocks) if to_gpu else (blocks, slots)
     for layer, page in enumerate(gpu.page_bytes):
         order = (Priority.STEP, layer)
-        if not transfer.for_step:
+        if not transfer.layerwise:
             order = Priority.BACKGROUND, transfer.job.id
         step = max(1, SLICE_BYTES // page)
         for at in range(0, len(copy.slots), step):

@@ -34,7 +34,7 @@ class Piece:
     layers: slice
     pages: Pages
     size: int
-    # A priority, and then the layer for a step's load or the job for any other.
+    # A priority, and then the layer for a layer-wise load or the job for any other.
     order: tuple[Priority, int]
 
     @property
@@ -61,6 +61,7 @@ class DiskPiece(Piece):
 
     def copied(self) -> None:
         """The pages are in place, so all that is left is to checksum them there."""
+        # The targets become the sources, and a target of 0 makes the kernel only checksum.
         self.pages[0], self.pages[1] = self.pages[1], 0
         self._release()
         # Stop timing now: if the load fails, no later piece comes to trigger this one's launch.

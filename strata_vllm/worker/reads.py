@@ -1,4 +1,4 @@
-"""The pipeline's first stage: threads that keep a drive busy, and never wait for the GPU."""
+"""The pipeline's first stage: threads that keep a drive busy while a staging buffer is free."""
 
 import heapq
 import itertools
@@ -19,8 +19,8 @@ from strata_vllm.worker.stats import WorkerStats
 from strata_vllm.worker.threads import start_thread
 from strata_vllm.worker.transfer import Transfer
 
-# Reads in flight, unless the window is larger than the default. With chunks of 8 MiB, a step's
-# load finds at most 64 MiB ahead of it.
+# Reads in flight, unless the window is larger than the default. With chunks of 8 MiB, a
+# layer-wise load finds at most 64 MiB ahead of it.
 _DEPTH = 8
 _MOST_DEPTH = 256
 # A short load is cut finer than `chunk_size`, so that its first chunks are scattered while the
@@ -28,9 +28,9 @@ _MOST_DEPTH = 256
 _LEAST_CHUNKS = 16
 _SMALLEST_CHUNK_BYTES = MIB
 
-# A task's place in the queue is its layer for a step's load, and its file's number for any other.
-# A step's opens come after layer 0 of its open files, which keeps the drive busy meanwhile, and
-# before any layer 1.
+# A task's place in the queue is its layer for a layer-wise load, and its file's number for any
+# other. A layer-wise load opens its next file after reading layer 0 of those that are open, which
+# keeps the drive busy meanwhile, and before any layer 1.
 _STEP_OPEN = 0.5
 # The place, a number that breaks ties, and a chunk to read or None to open the file.
 _Task = tuple[float, int, ExtentReader, PlannedChunk | None]
@@ -50,9 +50,9 @@ class _TransferReads:
     unfinished: dict[ExtentReader, int] = field(default_factory=dict)
 
     def urgency(self, now: float) -> tuple[int, float]:
-        """Highest for a step's loads, by layer. Then other loads, then prefetch, by wait a byte."""
+        """Layer-wise loads first, by layer. Then other loads, then prefetch, by response ratio."""
         transfer = self.transfer
-        if transfer.for_step:
+        if transfer.layerwise:
             return 2, -self.tasks[0][0]
         ratio = (now - transfer.started_at + 1e-3) / max(self.queued_bytes, 1)
         return isinstance(transfer.job, Load), ratio
@@ -92,7 +92,7 @@ class ReadQueue:
                 fine = max(size // _LEAST_CHUNKS, _SMALLEST_CHUNK_BYTES)
                 reading = _TransferReads(transfer, min(self._chunk_bytes, fine), size)
                 for number, reader in enumerate(readers):
-                    self._add(reading, reader, _STEP_OPEN if transfer.for_step else number, [None])
+                    self._add(reading, reader, _STEP_OPEN if transfer.layerwise else number, [None])
             self._changed.notify()
 
     def close(self) -> None:
@@ -107,7 +107,7 @@ class ReadQueue:
         place: float,
         chunks: list[PlannedChunk] | list[None],
     ) -> None:
-        by_layer = reading.transfer.for_step
+        by_layer = reading.transfer.layerwise
         for planned in chunks:
             place = planned[0].layers.start if planned and by_layer else place
             heapq.heappush(reading.tasks, (place, next(self._numbers), reader, planned))
@@ -175,7 +175,7 @@ class ReadQueue:
             now = time.monotonic()
             reading = max(self._readings, key=lambda reading: reading.urgency(now))
         # While a step opens files, any other read would delay their layer 0 in the drive's queue.
-        goes_first = reading.transfer.for_step and reading.tasks[0][0] <= _STEP_OPEN
+        goes_first = reading.transfer.layerwise and reading.tasks[0][0] <= _STEP_OPEN
         return reading if goes_first or not self._step_opens else None
 
     def _read(
@@ -185,7 +185,7 @@ class ReadQueue:
         size = reader.fetch(chunk, pages, buffer)
         # Timing stops only when the piece has arrived, so it includes any wait for the GPU.
         self._stats.moved(Direction.DISK_READ, size)
-        order = (Priority.STEP, chunk.layers.start) if transfer.for_step else (Priority.STAGED, 0)
+        order = (Priority.STEP, chunk.layers.start) if transfer.layerwise else (Priority.STAGED, 0)
         return DiskPiece(
             transfer,
             chunk.layers,
@@ -204,8 +204,8 @@ class ReadQueue:
         reading.queued_bytes -= piece.size
         self._batch.append((reader, piece))
         # A step needs whole layers, and any other load needs all its chunks.
-        for_step = piece.transfer.for_step
-        has_more = piece.layers.start in reading.in_flight if for_step else reading.tasks
+        layerwise = piece.transfer.layerwise
+        has_more = piece.layers.start in reading.in_flight if layerwise else reading.tasks
         piece.may_wait = bool(has_more) and self._gpu_batches and reader.route.on_gpu
         if not piece.may_wait or len(self._batch) >= self._batch_chunks:
             self._deliver()

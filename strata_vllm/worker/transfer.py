@@ -19,7 +19,7 @@ class Transfer:
     def __init__(self, job: Job, pages_by_layer: list[int], computed: Event | None = None) -> None:
         """`computed` ends the step that fills the blocks, if the job takes them from the GPU."""
         self.job, self.computed = job, computed
-        self.for_step = isinstance(job, Load) and job.layerwise
+        self.layerwise = isinstance(job, Load) and job.layerwise
         self.started_at = time.monotonic()
         self.failed = False
         # Extents whose files proved damaged.
@@ -67,8 +67,12 @@ class Transfer:
                 self._missing[layer] -= pages
                 if event:
                     self._events[layer] = event
-                if self.for_step and not self._missing[layer]:
+                if self.layerwise and not self._missing[layer]:
                     self._changed.notify_all()
+
+    def finish_part(self) -> None:
+        """A write has published its file, or an erasure has written one drive's record."""
+        self.arrived(slice(0, 1), 1)
 
     def fail(self, corrupt: str | None = None) -> None:
         """`corrupt` names an extent whose file proved damaged."""

@@ -1,4 +1,4 @@
-"""Carries out plans: starts each job, fences the model's layers and collects what has ended."""
+"""Carries out plans: starts each job, makes layers wait for it, and collects its result."""
 
 import itertools
 import sys
@@ -30,6 +30,7 @@ from strata_vllm.protocol import (
     Save,
     StepTime,
     Write,
+    reads_gpu,
 )
 from strata_vllm.storage.dram import PinnedMemory
 from strata_vllm.storage.extent import MAX_BLOCKS, size_bound
@@ -68,7 +69,7 @@ def slot_bytes(gpu: dict[int, PageMap]) -> int:
 
 
 class Worker:
-    """Each step: `begin`, `fence` for layers, `end_forward`, `start_saves`, `collect`, `report`."""
+    """A step calls `begin`, the waits, `end_forward`, `start_saves`, `collect` and `report`."""
 
     def __init__(
         self,
@@ -89,14 +90,14 @@ class Worker:
         self._loader = DramCopier(device, self.stats, to_gpu=True)
         self._saver = DramCopier(device, self.stats, to_gpu=False)
         self.disk = None
-        if settings.disk_path and settings.disk_size != 0:
+        if settings.has_disk:
             self.disk = Disk(
                 settings, shard_info, device, gpu, self._dram, self._loader, self.stats
             )
         self._layers = max(len(pages.page_bytes) for pages in gpu.values())
         self._open: dict[int, Transfer] = {}
-        self._fenced: list[Transfer] = []
-        self._unfenced_layers: set[int] = set()
+        self._layerwise_loads: list[Transfer] = []
+        self._pending_layers: set[int] = set()
         # The model's events before and after each wait for layers.
         self._stalls: deque[tuple[Event, Event]] = deque()
         self._saves: list[Job] = []
@@ -112,7 +113,7 @@ class Worker:
             sizes = pages.page_bytes
             most = disk.max_extent_blocks(sizes) if disk else MAX_BLOCKS
             groups[group] = GroupSizes(sum(sizes), *size_bound(sizes), most)
-        shard = self._shard_info.shard if self._shard_info.writes else None
+        shard = self._shard_info.written_shard
         handshake = Handshake(self._rank, shard, self._slots, self._pool.unit_bytes, 0, groups)
         if disk:
             handshake.disk_bytes, handshake.io_paths = disk.capacity_bytes, " and ".join(disk.paths)
@@ -128,7 +129,7 @@ class Worker:
             self.disk.update_files(plan)
         others = []
         for job in plan.jobs:
-            if isinstance(job, Save) or (isinstance(job, Write) and job.from_gpu):
+            if reads_gpu(job):
                 self._saves.append(job)
             else:
                 others.append(job)
@@ -136,30 +137,30 @@ class Worker:
         for job_id in plan.cancels:
             if transfer := self._open.get(job_id):
                 transfer.fail()
-        if plan.timed_tokens and not self._fenced:
+        if plan.timed_tokens and not self._layerwise_loads:
             self._forward = plan.timed_tokens, self._device.mark(timing=True)
 
     @property
     def loading_layerwise(self) -> bool:
-        return bool(self._fenced)
+        return bool(self._layerwise_loads)
 
-    def fence(self, layer: int) -> None:
+    def wait_for_layer_load(self, layer: int) -> None:
         """Blocks the model until this step's loads have delivered the layer, or have failed."""
-        self._fence(self._unfenced_layers & {layer})
+        self._wait_for_layers(self._pending_layers & {layer})
 
-    def fence_all(self) -> None:
-        self._fence(set(self._unfenced_layers))
+    def wait_for_all_layers(self) -> None:
+        self._wait_for_layers(set(self._pending_layers))
 
-    def end_forward(self, layers_were_fenced: bool = True) -> None:
+    def end_forward(self, layers_have_waited: bool = True) -> None:
         """After this, a layer-wise load has either passed its checksums or failed."""
-        self.fence_all()
-        for transfer in self._fenced:
-            if not layers_were_fenced:
+        self.wait_for_all_layers()
+        for transfer in self._layerwise_loads:
+            if not layers_have_waited:
                 transfer.fail()
             # vLLM needs a failure in the load's own step, so its last copies must have ended.
             while transfer.failed and not transfer.wait_for_layer(0, _HEALTH_CHECK_S):
                 pass
-        self._fenced = []
+        self._layerwise_loads = []
         if self._forward:
             self._timings.append((*self._forward, self._device.mark(timing=True)))
             self._forward = None
@@ -227,13 +228,13 @@ class Worker:
         self._pool.close()
         sys.setswitchinterval(self._idle_switch_interval)
 
-    def _fence(self, layers: set[int]) -> None:
+    def _wait_for_layers(self, layers: set[int]) -> None:
         if not layers:
             return
-        self._unfenced_layers -= layers
+        self._pending_layers -= layers
         # Timed on the model's stream, since the host runs ahead of the GPU.
         began = self._device.mark(timing=True)
-        for layer, transfer in itertools.product(sorted(layers), self._fenced):
+        for layer, transfer in itertools.product(sorted(layers), self._layerwise_loads):
             while not transfer.wait_for_layer(layer, _HEALTH_CHECK_S):
                 self._check_deadlines()
             if event := transfer.event(layer):
@@ -276,9 +277,9 @@ class Worker:
             for earlier in self._open.values():
                 if isinstance(earlier.job, Write):
                     earlier.fail()
-        if transfer.for_step:
-            self._fenced.append(transfer)
-            self._unfenced_layers = set(range(self._layers))
+        if transfer.layerwise:
+            self._layerwise_loads.append(transfer)
+            self._pending_layers = set(range(self._layers))
         if job.revisions and job.revisions[self._rank] != self._weights.revision:
             transfer.fail()
         if self._asleep and (isinstance(job, Load) or computed):

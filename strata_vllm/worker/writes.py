@@ -110,7 +110,7 @@ class WriteQueue:
         with catalog.folder.create(str(header.file_id), size, job.used_at, is_erased) as target:
             writer.write(header, job.sources, target, task.route, transfer, disk_call)
         catalog.report_added(header, job.used_at)
-        transfer.arrived(slice(0, 1), 1)
+        transfer.finish_part()
 
 
 class ExtentWriter:

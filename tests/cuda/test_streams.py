@@ -49,7 +49,7 @@ def check_a_layer_waits_for_its_copy(page=MIB, blocks=1):
         rig.run(save(sources, sources))
         keep_busy(loading_stream(rig))
         rig.start(load([Copy(0, sources, targets)], layerwise=True))
-        rig.worker.fence(3)
+        rig.worker.wait_for_layer_load(3)
         seen = pages(rig, targets)
         rig.finish()
         assert seen == expected, "wrong KV"
@@ -89,7 +89,7 @@ def test_the_stall_is_the_time_that_the_gpu_waited():
         keep_busy(loading_stream(rig))
         began = rig.device.mark(timing=True)
         rig.start(load([Copy(0, [0], [1])], layerwise=True))
-        rig.worker.fence_all()
+        rig.worker.wait_for_all_layers()
         (ended := rig.device.mark(timing=True)).synchronize()
         stall_s = rig.finish().counts["stall_seconds", ""]
     assert BUSY_S / 4 < stall_s <= began.elapsed_time(ended) / 1e3
@@ -102,8 +102,8 @@ def test_no_stream_is_shared_with_another_or_with_torch_s_pool():
     assert len({stream.handle for stream in streams} - pooled) == 40
 
 
-@pytest.mark.parametrize("for_step", [False, True])
-def test_more_pages_than_a_stream_s_table_holds(monkeypatch, for_step):
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_more_pages_than_a_stream_s_table_holds(monkeypatch, layerwise):
     monkeypatch.setattr(cuda, "_TABLE_WORDS", 4 * 16)
     source = torch.randint(256, (40, 64), dtype=torch.uint8).pin_memory()
     target = torch.zeros((40, 64), dtype=torch.uint8, device="cuda")
@@ -112,8 +112,8 @@ def test_more_pages_than_a_stream_s_table_holds(monkeypatch, for_step):
     torch.cuda.synchronize()
     with device.current():
         stream = device.stream()
-        if for_step:
-            stream.copy(table, to_gpu=True, for_step=True)
+        if layerwise:
+            stream.copy(table, to_gpu=True, layerwise=True)
             stream.record().synchronize()
         else:
             expected = host.copy_pages(page_table(table[0], 0, 64))

@@ -39,7 +39,7 @@ class LateStream:
     def dawdle(self):
         self.runtime.sleep(self.runtime.rng.choice((0, 0, 0.001, 0.02)))
 
-    def copy(self, pages, to_gpu, for_step=False):
+    def copy(self, pages, to_gpu, layerwise=False):
         self.enqueue(lambda: host.copy_pages(pages))
 
     def record(self):

@@ -45,7 +45,7 @@ def test_identical_ranks_agree_on_their_pool_though_each_finds_other_memory_free
     def size(free, peer=None):
         monkeypatch.setattr(memory, "container_memory", lambda: (1024 * GIB, free))
         monkeypatch.setattr(worker, "_all_gather", lambda own: [own, peer or own])
-        return worker.dram_pool_bytes(Settings(), parallel, replicas=2)
+        return worker.dram_pool_bytes(Settings(), parallel, identical_ranks=2)
 
     early, late = size(8 * GIB), size(7 * GIB)
     assert early > late

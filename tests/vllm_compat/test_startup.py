@@ -67,7 +67,8 @@ def test_a_disk_tier_gets_time_to_finish_its_writes(llama, tmp_path, wrap):
 
     assert configure(llama, on_disk).shutdown_timeout == 5
     assert configure(llama, on_disk, shutdown_timeout=60).shutdown_timeout == 60
-    assert configure(llama, wrap(strata())).shutdown_timeout == 0
+    for no_disk in ({}, {"disk_path": None}, {"namespace": "disk"}):
+        assert configure(llama, wrap(strata(**no_disk))).shutdown_timeout == 0
 
 
 @pytest.mark.parametrize("wrap", [dict, inside_multi_connector])

@@ -40,7 +40,7 @@ class GatedStream(CpuStream):
     def __init__(self, gpu):
         self._gpu = gpu
 
-    def copy(self, pages, to_gpu, for_step=False):
+    def copy(self, pages, to_gpu, layerwise=False):
         self._gpu.copies.append(pages.copy())
         super().copy(pages, to_gpu)
 

@@ -121,11 +121,11 @@ def test_a_layer_computes_before_the_last_has_arrived(stored, monkeypatch):
     monkeypatch.setattr(ExtentReader, "fetch", gated)
     stored.start(load(reads=stored.reads, layerwise=True))
     for layer in range(7):
-        stored.worker.fence(layer)
+        stored.worker.wait_for_layer_load(layer)
         assert pages(stored, stored.targets)[layer] == stored.expected[layer]
     assert not stored.kv[0][7][stored.targets].any()
     last_may_come.set()
-    stored.worker.fence(7)
+    stored.worker.wait_for_layer_load(7)
     assert pages(stored, stored.targets) == stored.expected
 
 
@@ -151,7 +151,7 @@ def test_a_step_in_which_a_layer_called_no_hook_is_redone(stored):
     adapter = adapter_for(stored)
     adapter.start_forward(SimpleNamespace(attn_metadata={}))
     for layer in range(1, 8):
-        adapter.fence(str(layer))
+        adapter.wait_for_layer_load(str(layer))
     adapter.end_forward()
     assert stored.worker.collect().invalid_blocks == set(stored.targets)
 

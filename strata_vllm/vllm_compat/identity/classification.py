@@ -216,7 +216,8 @@ HARMLESS: dict[str, dict[str, str]] = {
 }
 
 # These only order, tile or fuse the same arithmetic, as another batch size does, and vLLM derives
-# many of them from harmless settings. They count under VLLM_BATCH_INVARIANT, which promises bits.
+# many of them from harmless settings. They go into the namespace only under VLLM_BATCH_INVARIANT,
+# which promises bitwise identical results.
 ROUNDING = {
     "CompilationConfig": """mode backend custom_ops ir_enable_torch_wrap compile_mm_encoder
         use_inductor_graph_partition pass_config""",

@@ -113,7 +113,7 @@ def _namespace(rank: Rank) -> str:
         "model": _model(config.model_config, config.load_config, started_ns, name),
         "cache": pick(config.cache_config, _CACHE),
         "attention": pick(config.attention_config, _ATTENTION),
-        "ranks": [pick(config.parallel_config, _PARALLEL), rank.replicas],
+        "ranks": [pick(config.parallel_config, _PARALLEL), rank.identical_ranks],
         "hashes": [kv_cache_config.hash_block_size, config.num_hash_lookahead_tokens],
         "layout": [kv_cache_config.kv_cache_layout, envs.VLLM_SSM_CONV_STATE_LAYOUT],
     }

@@ -26,7 +26,7 @@ class Rank:
     kv_cache_config: Any
     caches: Mapping[str, Any]
     # How many ranks hold the same KV, and share their files.
-    replicas: int
+    identical_ranks: int
     # Strata's `namespace` setting.
     name: str | None
     # The model and its drafter, and a digest of each one's tensors.
@@ -67,7 +67,7 @@ class Rank:
             "file format": str(FORMAT_VERSION),
             # ROCm's device type is cuda too.
             "platform": current_platform.device_name,
-            "identical ranks": str(self.replicas),
+            "identical ranks": str(self.identical_ranks),
             "KV layout": str(config.kv_cache_layout),
             "hash block size": str(config.hash_block_size),
         }

@@ -16,7 +16,7 @@ POLL_S = 0.25
 _STEP_FOR_S = 2.0
 
 
-class ErasureAlarm:
+class ErasureWatcher:
     """Polls the erasure records. Periodic steps would cost more: vLLM spins for 1 s after each."""
 
     def __init__(self, paths: Iterable[str], engine: EngineState, sees_all: bool) -> None:
@@ -25,15 +25,15 @@ class ErasureAlarm:
         self._until = self._polled_at = -math.inf
         self._records: dict[str, list[Erasure]] = {path: [] for path in paths}
         if self._records and engine.has_loop:
-            threading.Thread(target=self._watch, name="strata-alarm", daemon=True).start()
+            threading.Thread(target=self._watch, name="strata-erasures", daemon=True).start()
 
     @property
-    def ringing(self) -> bool:
+    def should_step(self) -> bool:
         """Whether the engine should step now, because of a recent erasure."""
         return time.monotonic() < self._until and not self._engine.paused
 
     @property
-    def quiet(self) -> bool:
+    def is_up_to_date(self) -> bool:
         """Whether it is certain that an idle engine has missed no erasure."""
         now = time.monotonic()
         return self._sees_all and self._until < now < self._polled_at + 4 * POLL_S
@@ -47,7 +47,7 @@ class ErasureAlarm:
             if self._records_changed():
                 self._until = time.monotonic() + _STEP_FOR_S
             self._polled_at = time.monotonic()
-            if self.ringing:
+            if self.should_step:
                 self._engine.wake()
 
     def _records_changed(self) -> bool:
