@@ -36,13 +36,14 @@ def test_an_erased_extent_keeps_its_slots_until_its_load_ends():
     assert (cache.tiers(prompt), cache.used()) == (".", (0, 0))
 
 
+@pytest.mark.parametrize("ok", [True, False])
 @pytest.mark.parametrize("sizes", [(8, 0), (0, 8)])
-def test_a_save_that_ends_after_an_erasure_stores_nothing(sizes):
+def test_a_save_that_ends_after_an_erasure_stores_nothing(sizes, ok):
     cache, prompt = Cache(*sizes), fresh(2)
     reservation = cache.reserve(cache.admit(prompt))
     cache.manager.erase(cache.now + 1)
     assert cache.tiers(prompt) == ".."
-    cache.finish(reservation)
+    cache.finish(reservation, ok)
     assert (cache.tiers(prompt), cache.used(), cache.manager.extents) == ("..", (0, 0), {})
 
 
@@ -55,10 +56,24 @@ def test_the_end_of_an_erased_save_leaves_a_new_copy_alone():
     assert (cache.tiers(prompt), cache.used()) == ("M", (1, 0))
 
 
-def test_an_erased_extent_is_not_written():
-    cache = Cache(8, 8)
-    cache.manager.pin(cache.extent(cache.serve(fresh(1), writes=False)))
+def test_an_erased_prefetch_frees_its_slots_though_its_request_still_waits():
+    cache, prompt = Cache(8, 8), fresh(2)
+    name = cache.find_file(prompt)
+    prefetch = cache.manager.reserve_dram(cache.extent(prompt), 2, None)
+    cache.manager.pin(prefetch.extent)
+    cache.lose_file(name)
     cache.manager.erase(cache.now + 1)
+    cache.finish(prefetch)
+    assert cache.used() == (0, 0)
+
+
+def test_an_erased_extent_is_not_written_though_a_load_keeps_it_in_dram():
+    cache = Cache(8, 8)
+    prompt = cache.serve(fresh(1), writes=False)
+    request = cache.arrive(prompt)
+    cache.manager.pin(cache.extent(prompt))
+    cache.manager.erase(cache.now + 1)
+    cache.manager.on_admitted(request)
     assert cache.write_all() == []
 
 

@@ -80,6 +80,22 @@ def test_a_head_stays_for_its_tail_when_a_later_request_has_taken_it(cache):
     assert cache.reserve(first, 6, 7) is None
 
 
+def test_a_window_is_not_evicted_for_the_block_that_follows_it():
+    cache = Cache(2, window=1)
+    request = cache.admit(fresh(2))
+    for group in (0, 1):
+        cache.finish(cache.reserve(request, 0, 1, group))
+    assert cache.reserve(request, 1, 2) is None
+
+
+def test_a_prefix_that_many_share_is_evicted_apart_from_its_last_user():
+    cache, head = Cache(100, 0, TieredPolicy), fresh(2)
+    for _ in range(8):
+        cache.save(request := cache.admit(fresh(2, head)))
+    groups = [cache.extent(request.hashes, block).eviction_group for block in range(4)]
+    assert groups == [request.eviction_group.shared] * 2 + [request.eviction_group] * 2
+
+
 def test_a_tail_makes_room_for_its_own_head():
     cache, prompt = Cache(2), fresh(3)
     request = cache.admit(prompt)
@@ -118,6 +134,11 @@ def test_each_tier_evicts_its_own_copy():
     assert cache.counted("dropped_blocks") == {}
 
 
+def test_a_copy_in_dram_outlives_its_evicted_file():
+    cache = Cache(4, 2)
+    assert cache.tiers(cache.serve(fresh(2)), cache.serve(fresh(2))) == "MM BB"
+
+
 def test_dram_drops_unwritten_blocks_when_the_disk_is_behind():
     cache = Cache(2, 8, extent=2)
     prompts = [cache.serve(fresh(2), writes=False) for _ in range(2)]
@@ -142,6 +163,15 @@ def test_a_second_copy_does_not_displace_the_rest_of_its_prompt():
     request = cache.admit(prompt)
     cache.finish(cache.manager.reserve_dram(cache.extent(prompt, 1), 1, request))
     assert cache.manager.reserve_dram(cache.extent(prompt, 0), 1, request) is None
+
+
+def test_a_partial_copy_is_not_its_own_victim():
+    cache, prompt = Cache(2, 8), fresh(2)
+    cache.find_file(prompt)
+    cache.finish(cache.manager.reserve_dram(cache.extent(prompt), 1, None))
+    other = cache.serve(fresh(1))
+    cache.finish(cache.manager.reserve_dram(cache.extent(prompt), 1, None))
+    assert cache.tiers(prompt, other) == "BB D"
 
 
 def test_a_prefetch_evicts_another_prompt_s_head():

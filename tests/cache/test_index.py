@@ -89,10 +89,11 @@ def test_a_hit_ends_at_its_limit_or_at_the_last_hashed_block():
     assert blocks_of(index.match(request_of([0] * 9), 0, 16)) == [(0, 0, 4)]
 
 
-def test_a_hit_ends_where_every_full_attention_group_reaches():
-    request, groups = request_of([0] * 16), [CacheGroup(0, 2, 2), CacheGroup(1, 2, 2)]
-    index = index_of(groups, 2, request, (groups[0], 0, 8), (groups[1], 0, 3))
-    assert blocks_of(index.match(request, 0, 16)) == [(0, 0, 3), (1, 0, 3)]
+@pytest.mark.parametrize(("blocks", "first_group"), [(2, [(0, 0, 2)]), (3, [(0, 0, 2), (0, 2, 3)])])
+def test_a_hit_ends_where_every_full_attention_group_reaches(blocks, first_group):
+    request, one, other = request_of([0] * 16), CacheGroup(0, 2, 2), CacheGroup(1, 2, 2)
+    index = index_of([one, other], 2, request, (one, 0, 2), (one, 2, 6), (other, 0, blocks))
+    assert blocks_of(index.match(request, 0, 16)) == [*first_group, (1, 0, blocks)]
 
 
 def test_a_match_says_how_far_it_would_reach_with_a_state():

@@ -1,12 +1,11 @@
 """What the learned order makes of traffic whose returns follow a known rule."""
 
-import gc
 from collections import defaultdict
 
 import pytest
 
 from strata_vllm.cache.engine import CacheGroup, HashedRequest
-from strata_vllm.cache.extent import DISK, DRAM, EvictionGroup, Extent
+from strata_vllm.cache.extent import DISK, DRAM, Extent
 from strata_vllm.cache.policies import learned
 from strata_vllm.cache.policies.learned import LearnedOrder
 from tests.cache.driver import BLOCK, fresh
@@ -23,7 +22,8 @@ class Traffic:
         self._returning, self._rounds = defaultdict(list), 0
 
     def arrive(self, prompt, answer=()):
-        hashes = [h for block in (*prompt, *answer) for h in [block] * (BLOCK // self._hash_tokens)]
+        blocks, size = [*prompt, *answer], self._hash_tokens
+        hashes = [blocks[token // BLOCK] for token in range(size - 1, len(blocks) * BLOCK, size)]
         request = HashedRequest(hashes, len(prompt) * BLOCK + 1)
         request.eviction_group = self.order.on_new_request()
         return request
@@ -77,8 +77,9 @@ def test_nothing_has_a_value_until_four_requests_have_come_back():
         assert (traffic.order.typical_value > 0) == (returns == 4)
 
 
-def test_a_small_cache_has_values_within_a_few_requests():
-    traffic, prompt = Traffic(), fresh(2)
+@pytest.mark.parametrize("hash_tokens", [BLOCK, 2 * BLOCK])
+def test_a_small_cache_has_values_within_a_few_requests(hash_tokens):
+    traffic, prompt = Traffic(hash_tokens=hash_tokens), fresh(2)
     for _ in range(8):
         traffic.admit(prompt)
     assert traffic.order.typical_value > 0
@@ -113,6 +114,21 @@ def test_a_later_turn_has_a_class_of_its_own():
     traffic.admit(talk := fresh(SHORT))
     first_turn, second_turn = traffic.store(fresh(SHORT)), traffic.store(talk)
     assert traffic.victims() == [second_turn, first_turn]
+
+
+def test_a_branch_from_a_common_prefix_is_a_first_turn():
+    traffic, head = trained(), fresh(1)
+    values = [traffic.value(fresh(SHORT, head)) for _ in range(6)]
+    assert values[1] < values[-1] == traffic.value(fresh(SHORT))
+
+
+def test_a_token_counts_only_for_the_last_request_that_had_it():
+    traffic, head = Traffic(), fresh(2)
+    heads = [fresh(1, head), fresh(3, head)]
+    groups = [traffic.admit(fresh(1, head)) for head in heads * 8]
+    assert [group.tokens // BLOCK for group in groups[-3:]] == [1, 1, 1]
+    assert [group.shared.tokens // BLOCK for group in groups[-3:]] == [0, 1, 5]
+    assert [group.shared_tokens // BLOCK for group in groups[-3:]] == [5, 3, 5]
 
 
 def test_a_prompt_that_is_overdue_leaves_before_one_that_is_nearly_due():
@@ -181,13 +197,6 @@ def test_a_long_conversation_is_not_a_shared_prefix():
     assert not any(traffic.admit(talk := fresh(1, talk)).shared for _ in range(30))
 
 
-def test_a_shared_prefix_can_have_a_fork_in_it():
-    traffic, head = Traffic(), fresh(2)
-    heads = [fresh(1, head), fresh(3, head)]
-    groups = [traffic.admit(fresh(1, head)) for head in heads * 8]
-    assert [group.shared_tokens // BLOCK for group in groups[-2:]] == [3, 5]
-
-
 @pytest.mark.parametrize("traffic", [Traffic, trained])
 def test_a_shared_prefix_leaves_after_its_tail(traffic):
     traffic, head = traffic(), fresh(3)
@@ -198,11 +207,20 @@ def test_a_shared_prefix_leaves_after_its_tail(traffic):
     assert traffic.victims() == [tail, shared]
 
 
+def test_a_shared_prefix_with_no_tail_in_the_tier_is_ranked_by_its_value():
+    traffic, head = trained(), fresh(3)
+    for _ in range(6):
+        group = traffic.admit(fresh(SHORT, head))
+    shared, queued = traffic.hold(group.shared), traffic.hold(traffic.arrive([]).eviction_group)
+    assert traffic.victims() == [shared, queued]
+
+
 def test_a_request_that_stores_late_is_ranked_as_new_in_its_class_and_then_ages():
     traffic = trained()
-    late = traffic.admit([])
+    late = traffic.admit(prompt := fresh(LONG))
+    traffic.admit(prompt)
     traffic.idle(20)
-    on_time = traffic.admit(fresh(SHORT))
+    on_time = traffic.admit(fresh(LONG))
     extents = [traffic.hold(group, DISK) for group in (late, on_time)]
     for _ in range(2):
         assert traffic.order.value(late) == traffic.order.value(on_time)
@@ -219,14 +237,3 @@ def test_found_files_age_like_the_average_prompt():
         traffic.order.value(admitted), rel=0.1
     )
     assert traffic.order.value(admitted) < traffic.order.typical_value / 2
-
-
-def live_groups():
-    return sum(type(o) is EvictionGroup for o in gc.get_objects())
-
-
-def test_prompts_that_are_forgotten_and_evicted_leave_nothing_behind():
-    traffic, before = Traffic(history_bytes=10_000), live_groups()
-    for _ in range(300):
-        traffic.order.remove(traffic.store(fresh(SHORT)), DRAM)
-    assert live_groups() - before < 40

@@ -38,6 +38,13 @@ def test_a_tail_stays_if_its_head_was_lost_only_to_a_slow_disk():
     assert (cache.tiers(prompt), cache.deletes()) == (".DD", {})
 
 
+def test_a_tail_goes_with_a_head_that_the_write_gate_turned_down():
+    cache, prompt = head_in_dram(disk=3)
+    cache.extent(prompt).eviction_group.worth_writing = False
+    evict_dram(cache)
+    assert cache.counted("dropped_blocks") == {"write_gate": 1, "stranded": 2}
+
+
 def test_a_tail_stays_while_a_drive_is_offline():
     cache, prompt = head_in_dram(disk=2)
     cache.set_online(False, drive=1)
@@ -102,18 +109,33 @@ def test_a_lost_window_cuts_a_conversation_back_to_the_window_before():
     assert (cache.tiers(talk), cache.tiers(talk, group=1)) == ("DDD...", ".DD...")
 
 
-def test_a_victim_that_an_earlier_one_stranded_is_counted_once():
-    cache = Cache(4, 0, FlatPolicy, window=1)
+def test_a_window_that_starts_in_another_request_s_blocks_is_taken_to_be_whole():
+    cache = Cache(0, 20, window=3)
+    talk = cache.serve(fresh(1, cache.serve(fresh(5))))
+    cache.manager.touch(cache.admit([]), [cache.extent(talk, block) for block in range(4)])
+    cache.lose_file(cache.extent(talk, 5, group=1).name)
+    assert (cache.tiers(talk), cache.tiers(talk, group=1)) == ("DDDDD.", "..DDD.")
+
+
+@pytest.mark.parametrize(("sizes", "tier"), [((4, 1), "dram"), ((0, 4), "disk")])
+def test_a_victim_that_an_earlier_one_stranded_is_counted_once(sizes, tier):
+    cache = Cache(*sizes, FlatPolicy, window=1)
     old = cache.serve(fresh(3))
     cache.finish(cache.reserve(cache.admit(fresh(3))))
-    assert (cache.tiers(old), cache.used()) == ("...", (3, 0))
-    assert cache.counted("evicted_blocks") == {"dram": 1}
+    assert (cache.tiers(old), sum(cache.used())) == ("...", 3)
+    assert cache.counted("evicted_blocks") == {tier: 1}
     assert cache.counted("dropped_blocks") == {"stranded": 3}
 
 
 FULL = CacheGroup(0, 2, 1)
 WINDOW = CacheGroup(1, 2, 1, skipped_tokens=lambda tokens: max(0, tokens - 5))
 STATE = CacheGroup(2, 4, 2, skipped_tokens=lambda tokens: max(0, tokens - 1))
+
+
+def is_past(extent, tokens):
+    """Full attention is of use if its first block is, and a window only if its last is."""
+    block = extent.start + (0 if extent.group.full_attention else len(extent.keys) - 1)
+    return block * extent.group.block_tokens >= tokens
 
 
 @pytest.mark.parametrize("groups", [[FULL], [FULL, WINDOW], [FULL, WINDOW, STATE]], ids=len)
@@ -136,9 +158,5 @@ def test_what_goes_is_what_lies_past_the_longest_hit(groups):
                 eviction_group.members[DISK][extent] = None
 
         hit = index.match(request, 0, tokens).tokens
-        past = {
-            e
-            for e in eviction_group.members[DISK]
-            if (e.start if e.group.full_attention else e.stop - 1) * e.group.block_tokens >= hit
-        }
+        past = {extent for extent in eviction_group.members[DISK] if is_past(extent, hit)}
         assert set(unreachable_extents(lost, index, engine)) == past
