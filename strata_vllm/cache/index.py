@@ -104,7 +104,7 @@ class Index:
         self, request: HashedRequest, local: int, tokens: int, ready_only: bool
     ) -> tuple[int, list[Span]]:
         groups = [group for group in self._engine.groups if not group.full_attention]
-        while groups and tokens > local:
+        while tokens > local:
             spans: list[Span] = []
             for group in groups:
                 run, reached = self._stored_run(request, group, local, tokens, ready_only)

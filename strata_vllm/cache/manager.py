@@ -234,8 +234,7 @@ class CacheManager:
         extent, slots, request = fill
         extent.incoming = 0
         if ok and extent.indexed:
-            if not extent.slots:
-                self.policy.order.add(extent, DRAM)
+            self.policy.order.add(extent, DRAM)
             extent.slots += slots
             self.on_change(extent)
             self._write_if_due(extent, request)
@@ -274,8 +273,7 @@ class CacheManager:
         return whole and extent.needs_file and not extent.writing
 
     def _write_if_due(self, extent: Extent, request: HashedRequest | None) -> None:
-        has_disk = self.usage.capacity[DISK]
-        if has_disk and self._can_write(extent) and self.policy.writes_through(extent):
+        if self._can_write(extent) and self.policy.writes_through(extent):
             self._write_queue[extent] = request
 
     def _make_room(self, extent: Extent, placement: Placement) -> None:
@@ -379,7 +377,6 @@ class CacheManager:
     def _forget(self, extent: Extent) -> None:
         if self.holds(extent):
             del self.extents[extent.name]
-            self.on_change(extent)
         self._hide(extent)
 
     def _hide(self, extent: Extent) -> None:

@@ -113,18 +113,16 @@ class LearnedOrder(LruOrder):
     def _reuse(self, path: list[Segment], group: EvictionGroup, turn: int) -> None:
         """Credits the groups that last had the path, and hands it to this one."""
         lost: dict[EvictionGroup, int] = {}
-        shared = True
         for segment in path:
             tokens = len(segment.samples) * self._sample_tokens
             lost[segment.group] = lost.get(segment.group, 0) + tokens
-            # More uses than this conversation can account for.
-            shared = shared and segment.uses > 2 * turn + 2
-            if shared:
-                group.shared = group.shared or self._start(
+            segment.group = group
+            # More uses than this conversation can account for. Uses only fall along a path.
+            if segment.uses > 2 * turn + 2:
+                segment.group = group.shared = group.shared or self._start(
                     EvictionGroup(group.number, tail=group), _SHARED
                 )
                 group.shared_tokens += tokens
-            segment.group = group.shared if shared and group.shared else group
             segment.uses += 1
         for old, tokens in lost.items():
             self._just_reused[old.cell] += tokens
@@ -161,9 +159,8 @@ class LearnedOrder(LruOrder):
         for members, cells in zip(group.members, self._cells, strict=True):
             if members:
                 cells[group.cell + 1][group] = cells[group.cell].pop(group)
-        if group.tokens:
-            self._waiting[group.cell] -= group.tokens
-            self._waiting[group.cell + 1] += group.tokens
+        self._waiting[group.cell] -= group.tokens
+        self._waiting[group.cell + 1] += group.tokens
         group.cell += 1
 
     def _refit(self) -> None:
