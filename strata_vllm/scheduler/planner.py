@@ -121,7 +121,7 @@ class Planner:
 
     def lookup(self, request: Request, local: int, tokens: int, fork: int = 0) -> Offer | Wait:
         """The answer goes on to `update_state_after_alloc` or to `on_not_admitted`."""
-        return self._lookup.answer(request, local, tokens, fork, self._planned_at)
+        return self._lookup.answer(request, local, tokens, fork, self._clock())
 
     # A request's life
 
