@@ -39,8 +39,7 @@ class JobTracker:
 
     def cancel(self, job_id: int) -> None:
         """The job still ends with a result, once no worker touches its memory."""
-        if job_id in self._open:
-            self._plan.cancels.append(job_id)
+        self._plan.cancels.append(job_id)
 
     def take_plan(self) -> Plan:
         plan, self._plan = self._plan, Plan()

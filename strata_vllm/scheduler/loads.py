@@ -116,7 +116,7 @@ class Loads:
     def cancel_slow(self, now: float) -> None:
         """Cancels loads that would, at the disk's measured rate, end later than a recompute."""
         for load in self._background.values():
-            if load.job.reads and load.in_flight:
+            if load.job.reads:
                 seconds = self._costs.load_seconds(load.offer.match.spans) or 0
                 left_s = seconds - (now - load.started_at)
                 if left_s > self._costs.recompute_seconds(load.offer.tokens):

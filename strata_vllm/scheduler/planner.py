@@ -222,7 +222,7 @@ class Planner:
     def build_plan(self) -> Plan:
         now = self._planned_at = self._clock()
         self.save_queue.send_verified(now)
-        if self.save_queue.has_direct_writes and self._lacks_gpu_blocks():
+        if self._lacks_gpu_blocks():
             self.save_queue.cancel_slow_direct_writes(now)
         self.prefetcher.start_reads(now)
         self.save_queue.send_writes_from_dram()
@@ -327,7 +327,7 @@ class Planner:
     def _start_waiting(self, request: Request, match: Match) -> None:
         self._set_state(request, WAITING)
         spans = match.spans
-        if len(self._engine.groups) > 1 and request.weights_digest is not None:
+        if len(self._engine.groups) > 1:
             # Full-attention blocks past the hit count as used, since their fork gets a window now.
             spans = [span for span in spans if not span.extent.group.full_attention]
             for group in self._engine.groups:

@@ -45,10 +45,6 @@ class SaveQueue:
     def __bool__(self) -> bool:
         return bool(self._deferred)
 
-    @property
-    def has_direct_writes(self) -> bool:
-        return bool(self._direct_writes)
-
     def blocks_pinned_by_others(self, request: Request) -> int:
         """For writes to the disk. A request's own writes pin only blocks that it holds anyway."""
         return sum(len(save.blocks) for save in self._direct_writes if save.request is not request)
