@@ -192,9 +192,11 @@ def test_a_prefix_of_many_conversations_is_ranked_apart_and_above_them():
     assert traffic.order.value(group) == pytest.approx(trained().value(fresh(SHORT)), rel=0.3)
 
 
-def test_a_long_conversation_is_not_a_shared_prefix():
+def test_a_long_conversation_counts_for_its_last_turn_and_is_not_a_shared_prefix():
     traffic, talk = Traffic(), []
-    assert not any(traffic.admit(talk := fresh(1, talk)).shared for _ in range(30))
+    turns = [traffic.admit(talk := fresh(1, talk)) for _ in range(30)]
+    assert [turn.tokens for turn in turns] == [0] * 29 + [30 * BLOCK]
+    assert not any(turn.shared for turn in turns)
 
 
 @pytest.mark.parametrize("traffic", [Traffic, trained])

@@ -52,10 +52,12 @@ def test_a_failed_save_leaves_nothing(sizes):
     assert (cache.tiers(prompt), cache.used(), cache.manager.extents) == ("....", (0, 0), {})
 
 
-def test_a_failed_write_is_tried_again_at_the_next_hit():
+def test_a_failed_write_is_tried_again_at_the_first_hit_after_it():
     cache = Cache(4, 4)
     prompt = cache.serve(fresh(1), writes=False)
-    cache.finish(*cache.manager.reserve_writes(), ok=False)
+    (write,) = cache.manager.reserve_writes()
+    cache.admit(prompt)
+    cache.finish(write, ok=False)
     assert (cache.tiers(prompt), cache.used()) == ("M", (1, 0))
     assert cache.usage.last_write_failed
     assert cache.write_all() == []
