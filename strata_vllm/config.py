@@ -61,6 +61,7 @@ class Settings(msgspec.Struct, frozen=True):
     io: Literal["auto", "gds", "posix"] = "auto"
     layerwise: Literal["auto", "always", "never"] = "auto"
     coalesce: bool = True
+    split_loads: bool = True
     namespace: str | None = None
 
     @property
@@ -98,6 +99,8 @@ def _name(value: object) -> str | None:
     return str(value).strip() or None
 
 
+_switch = _choice(true=True, false=False, yes=True, no=False, on=True, off=False)
+
 _PARSERS: dict[str, Callable[[object], Any]] = {
     "dram_size": parse_size,
     "disk_path": _folders,
@@ -107,7 +110,8 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "placement": _one_of("tiered", "flat"),
     "io": _one_of("auto", "gds", "posix"),
     "layerwise": _one_of("auto", "always", "never"),
-    "coalesce": _choice(true=True, false=False, yes=True, no=False, on=True, off=False),
+    "coalesce": _switch,
+    "split_loads": _switch,
     "namespace": _name,
 }
 

@@ -30,6 +30,7 @@ _ERRORS = """bad_checksum bad_header wrong_file wrong_size missing_file newer_fo
 METRICS = {
     "lookup_tokens": Metric(Counter, "Prompt tokens that the GPU's prefix cache lacked."),
     "hit_tokens": Metric(Counter, "Of those, tokens that Strata set out to load.", "tier", _TIERS),
+    "split_tokens": Metric(Counter, "Of the disk's hits, tokens that the GPU computed sooner."),
     "bytes": Metric(Counter, "Bytes moved, over all ranks.", "route", _ROUTES),
     "seconds": Metric(Counter, "Time with bytes on the move, over all ranks.", "route", _ROUTES),
     "stall_seconds": Metric(Counter, "Time that all ranks waited for layer-wise loads."),

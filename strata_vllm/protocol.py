@@ -5,6 +5,7 @@ Every rank gets the same plan and answers every job in it with exactly one `JobR
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -118,17 +119,34 @@ def reads_gpu(job: Job) -> bool:
     return isinstance(job, Save) or (isinstance(job, Write) and job.from_gpu)
 
 
+class StepSize(NamedTuple):
+    """What a forward pass computes: tokens, and pairs of a query and a key in attention."""
+
+    tokens: int = 0
+    pairs: int = 0
+
+    @classmethod
+    def of(cls, chunks: Iterable[tuple[int, int]], beside: "StepSize | None" = None) -> "StepSize":
+        """Each chunk is the start and the stop of a request's new tokens."""
+        tokens, pairs = beside or (0, 0)
+        for start, stop in chunks:
+            tokens, pairs = tokens + stop - start, pairs + (stop * stop - start * start) // 2
+        return cls(tokens, pairs)
+
+
 @dataclass(slots=True)
 class Plan:
     jobs: list[Job] = field(default_factory=list)
     cancels: list[int] = field(default_factory=list)
+    # By load, how many of its first reads are still needed. The GPU computes the others' blocks.
+    trims: dict[int, int] = field(default_factory=dict)
     # Extents whose files are to go, each with the last use that the scheduler knows of. A file
     # that a replica has used since then stays, and is reported again as a `FileAdded`.
     deletes: dict[str, float] = field(default_factory=dict)
     # Extents with the time of their last use, which becomes their files' modification time.
     touches: dict[str, float] = field(default_factory=dict)
-    # When not 0, the step's size: the worker times its forward pass for the cost model.
-    timed_tokens: int = 0
+    # If set, the worker times the step's forward pass for the cost model.
+    timed_step: StepSize | None = None
     # vLLM has unmapped the weights or the KV cache, and still steps, as it does after an abort.
     asleep: bool = False
     # vLLM's LoRA requests of the loads among the jobs.
@@ -224,7 +242,7 @@ class TransferTime(NamedTuple):
 
 
 class StepTime(NamedTuple):
-    tokens: int
+    size: StepSize
     seconds: float
 
 
@@ -236,6 +254,8 @@ class Report:
     transfers: list[TransferTime] = field(default_factory=list)
     steps: list[StepTime] = field(default_factory=list)
     counts: Counts = field(default_factory=new_counts)
+    # By open background load, the bytes that the slowest rank has read from disk so far.
+    read_bytes: dict[int, int] = field(default_factory=dict)
 
     def aggregate(self, other: "Report") -> "Report":
         self.results += other.results
@@ -245,11 +265,13 @@ class Report:
         self.steps += other.steps
         for key, value in other.counts.items():
             self.counts[key] += value
+        for job, size in other.read_bytes.items():
+            self.read_bytes[job] = min(size, self.read_bytes.get(job, size))
         return self
 
     def __bool__(self) -> bool:
         parts = self.results, self.file_events, self.weights, self.transfers, self.steps
-        return bool(self.counts) or any(parts)
+        return bool(self.counts or self.read_bytes) or any(parts)
 
 
 @dataclass(slots=True)

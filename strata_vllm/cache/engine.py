@@ -43,6 +43,7 @@ class EngineConfig:
     alignment_tokens: int
     gpu_blocks: int
     step_tokens: int
+    max_num_seqs: int = 1 << 30
     prefix_caching: bool = True
     can_layerwise: bool = True
     # Under MultiConnector, other connectors supply KV too.

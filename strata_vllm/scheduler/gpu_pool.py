@@ -16,6 +16,9 @@ class GpuPool(Protocol):
 
     def unpin(self, blocks: list[int]) -> None: ...
 
+    def replace(self, request_id: str, group: int, first: int, blocks: list[int]) -> None:
+        """Puts computed blocks in the table of a request that has not run, and frees its own."""
+
     def evict_all(self) -> None:
         """Empties the GPU's prefix cache. Running requests keep their blocks."""
 

@@ -41,6 +41,9 @@ class JobTracker:
         """The job still ends with a result, once no worker touches its memory."""
         self._plan.cancels.append(job_id)
 
+    def trim(self, job_id: int, needed_reads: int) -> None:
+        self._plan.trims[job_id] = needed_reads
+
     def take_plan(self) -> Plan:
         plan, self._plan = self._plan, Plan()
         return plan

@@ -7,7 +7,7 @@ from strata_vllm.config import Settings
 from strata_vllm.scheduler import cohorts
 from strata_vllm.scheduler.costs import CostModel
 from strata_vllm.scheduler.gpu_pool import GpuPool
-from strata_vllm.scheduler.loads import Loads
+from strata_vllm.scheduler.loads import SPLIT_SLOWNESS, Loads
 from strata_vllm.scheduler.polls import WorkerPolls
 from strata_vllm.scheduler.request import (
     LOADING,
@@ -83,7 +83,7 @@ class Lookup:
         if may_wait and (leader := self._find_leader(request, match)):
             return leader
         if any(span.pending for span in match.spans):
-            if waited_s < self._costs.read_timeout_s(match.tokens - local):
+            if waited_s < self._costs.read_timeout_s(local, match.tokens):
                 return WaitForCache()
             match = self._worth_loading(request, local, limit, now, ready_only=True)
         offer = Offer(local, match, fork_tokens=self._fork(request, match, fork_tokens))
@@ -131,9 +131,21 @@ class Lookup:
         match = self.match(request, local, limit, ready_only)
         if cold := [span for span in match.spans if span.disk_blocks and span.extent.on_disk]:
             warm = min((s.stop - s.disk_blocks) * s.extent.group.block_tokens for s in cold)
-            if self._costs.disk_is_slower(cold, match.tokens - warm, now):
+            if self._disk_is_slower(request, disk_bytes(cold), max(local, warm), match.tokens, now):
                 return self.match(request, local, warm, ready_only)
         return match
+
+    def _disk_is_slower(
+        self, request: Request, size: int, start: int, stop: int, now: float
+    ) -> bool:
+        """Whether reading `size` bytes is a loss against computing the tokens that they hold."""
+        costs = self._costs
+        miss_s = costs.recompute_seconds(start, stop)
+        if request.may_split:  # its helper takes over whatever the drive's queue holds up
+            return costs.recent_disk_seconds(size, now) > SPLIT_SLOWNESS * miss_s
+        size += sum(load.unread_bytes for load in self._loads.reading())
+        miss_s += costs.backlog_seconds(self._requests[PREFILLING])
+        return costs.recent_disk_seconds(size, now) > miss_s
 
     def _find_leader(self, request: Request, match: Match) -> WaitForLoad | WaitForPrefill | None:
         leaders = map(self._loads.leader_of, match.spans if self._coalesce else ())
@@ -154,4 +166,4 @@ class Lookup:
         if self._layerwise != "auto":
             return self._layerwise == "always"
         alone = len(self._requests) == 1
-        return self._loads.fits_in_step(match.spans, tokens - match.tokens, alone)
+        return self._loads.fits_in_step(match, tokens, alone)

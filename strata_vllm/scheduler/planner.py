@@ -57,6 +57,7 @@ from strata_vllm.scheduler.request import (
 )
 from strata_vllm.scheduler.save_queue import PendingSave, SaveQueue
 from strata_vllm.scheduler.saves import Saver
+from strata_vllm.scheduler.split import Helper, Splitter
 from strata_vllm.scheduler.weights import WeightDigests
 
 # After this long without a step, replicas may have written what a new request needs.
@@ -93,11 +94,13 @@ class Planner:
         self._lookup = Lookup(
             settings, engine, gpu, cache.index, self.requests, self.polls, self._loads, costs
         )
+        self.splitter = Splitter(engine, gpu, self.requests, self._loads, costs)
         self._digests = WeightDigests(len(handshakes))
         # Set to be told when weights have changed under KV that was already computed.
         self.on_new_weights: Callable[[], None] = lambda: None
         self._planned_at = clock()
         self._refused_loads: dict[Request, WaitForRoom] = {}
+        self._refused_readers = 0
         self.on_handshake(handshakes)
 
     # Questions, which change nothing
@@ -187,7 +190,7 @@ class Planner:
         """The request joins this step. After a background load, vLLM allocates a second time."""
         if not request.is_running:
             self._set_state(request, PREFILLING)
-        self._loads.add_compute(tokens - request.computed_tokens)
+        self._loads.add_compute(request.computed_tokens, tokens)
 
     def on_scheduled(self, request: Request, computed_tokens: int, final: bool = False) -> None:
         """Once the step being planned has run, the request has KV for that many tokens."""
@@ -219,6 +222,17 @@ class Planner:
         with _collector_paused():
             self._on_file_events(events)
 
+    def plan_helper(self, paused: bool = False) -> Helper | None:
+        """What a split load's helper may compute in the step that is about to be scheduled."""
+        if paused or self.polls.weights_unknown:
+            self.splitter.stop()
+            return None
+        return self.splitter.plan_step(self._refused_readers)
+
+    def on_helper_scheduled(self, computed_tokens: int) -> None:
+        verified = not self.save_queue.unverified
+        self.counts["split_tokens", ""] += self.splitter.on_scheduled(computed_tokens, verified)
+
     def build_plan(self) -> Plan:
         now = self._planned_at = self._clock()
         self.save_queue.send_verified(now)
@@ -227,7 +241,7 @@ class Planner:
         self.prefetcher.start_reads(now)
         self.save_queue.send_writes_from_dram()
         self._loads.end_step(self._refused_loads, now)
-        self._refused_loads = {}
+        self._refused_readers, self._refused_loads = len(self._refused_loads), {}
         plan = self.jobs.take_plan()
         plan.deletes, plan.touches = self.cache.take_file_changes()
         return plan
@@ -242,6 +256,7 @@ class Planner:
             self._costs.add_transfer(transfer, now)
         for step in report.steps:
             self._costs.add_step(step)
+        self._loads.on_progress(report.read_bytes)
         if report.weights:
             self._update_digests(report.weights)
         self._on_file_events(report.file_events)
@@ -270,7 +285,7 @@ class Planner:
 
     def isolate(self, request: Request) -> None:
         """The request goes on, and leaves nothing that another could hit."""
-        request.store_tokens = 0
+        request.store_tokens, request.may_split = 0, False
         self._gpu.isolate(request.id)
 
     def defer_saves(self) -> None:
@@ -284,6 +299,7 @@ class Planner:
         """
         if self.save_queue.unverified:
             self._gpu.evict_all()
+            self.splitter.stop()
             self.save_queue.drop_deferred(cause)
 
     def clear_dram(self) -> None:
@@ -371,7 +387,7 @@ class Planner:
         self.save_queue.on_verified(job.id)
         match record:
             case PendingLoad():
-                if self._loads.complete(record) and not ok:
+                if self._loads.complete(record, ok) and not ok:
                     self.on_preempted(record.request)
             case PendingSave():
                 self.save_queue.complete(record, ok)

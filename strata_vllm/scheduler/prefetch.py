@@ -114,7 +114,7 @@ class Prefetcher:
         if not (fill := self._cache.reserve_dram(extent, blocks, None)):
             return False
         read = Read(extent.name, group.id, len(extent.keys), len(extent.slots), fill.slots)
-        timeout_s = self._costs.read_timeout_s(request.stored_tokens)
+        timeout_s = self._costs.read_timeout_s(0, request.stored_tokens)
         self._jobs.send(Prefetch(read, timeout_s=timeout_s), fill)
         self._reading_bytes += blocks * group.block_bytes
         self._cache.pin(extent)

@@ -103,6 +103,8 @@ class Request(HashedRequest):
     lora_id: int = BASE_MODEL
     # vLLM does not let a request wait if it may not load.
     may_load: bool = True
+    # Whether a helper may compute the head of its load from disk.
+    may_split: bool = False
     # Only this many leading tokens are stored.
     store_tokens: int = 1 << 62
 

@@ -29,6 +29,15 @@ class VllmPool:
     def unpin(self, blocks: list[int]) -> None:
         self._pool.free_blocks(self._pool.blocks[block] for block in reversed(blocks))
 
+    def replace(self, request_id: str, group: int, first: int, blocks: list[int]) -> None:
+        manager, stop = self._managers[group], first + len(blocks)
+        table = manager.req_to_blocks[request_id]
+        self.pin(blocks)
+        self._pool.free_blocks(reversed(table[first:stop]))
+        table[first:stop] = [self._pool.blocks[block] for block in blocks]
+        # vLLM has hashed them already, and must not do so again.
+        manager.num_cached_block[request_id] = stop
+
     def evict_all(self) -> None:
         self._pool.evict_blocks({b.block_id for b in self._pool.blocks if b.block_hash})
 

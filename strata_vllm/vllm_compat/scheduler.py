@@ -10,7 +10,7 @@ from vllm.v1.request import RequestStatus
 from strata_vllm import logger
 from strata_vllm.cache.engine import CacheGroup, EngineConfig
 from strata_vllm.config import Settings, format_size
-from strata_vllm.protocol import BASE_MODEL, Handshake, Load, Plan
+from strata_vllm.protocol import BASE_MODEL, Handshake, Load, Plan, StepSize
 from strata_vllm.scheduler.planner import Planner
 from strata_vllm.scheduler.request import LOADING, NEW, PREFILLING, Offer, Request, Wait
 from strata_vllm.scheduler.saves import next_checkpoint
@@ -20,6 +20,7 @@ from strata_vllm.vllm_compat.cache_groups import describe_engine
 from strata_vllm.vllm_compat.engine import EngineState
 from strata_vllm.vllm_compat.erasure_watcher import POLL_S, ErasureWatcher
 from strata_vllm.vllm_compat.events import KvEvents
+from strata_vllm.vllm_compat.helper import HelperRunner, can_have_helper, supports_helpers
 from strata_vllm.vllm_compat.media import MediaNames
 from strata_vllm.vllm_compat.patching import call_after
 from strata_vllm.vllm_compat.request_options import salt_with_tags, store_limit
@@ -36,6 +37,7 @@ class SchedulerAdapter:
     planner: Planner
     events: KvEvents | None = None
     _borrowed: BorrowedKv | None = None
+    _helper: HelperRunner | None = None
 
     def __init__(
         self, settings: Settings, vllm_config: Any, kv_cache_config: Any, manager: Any
@@ -71,6 +73,7 @@ class SchedulerAdapter:
         if scheduler and hasattr(scheduler.connector, "sub_connectors"):
             self._engine.has_other_connectors = True
             self._borrowed = BorrowedKv(scheduler.connector, manager.block_pool, self._engine)
+        self._splits = settings.split_loads and supports_helpers(vllm_config, scheduler)
 
     def on_handshake(self, handshakes: Iterable[Handshake]) -> None:
         ranks = sorted(handshakes, key=lambda handshake: handshake.rank)
@@ -79,6 +82,13 @@ class SchedulerAdapter:
             return
         planner = self.planner = Planner(self._settings, self._engine, self._pool, ranks)
         planner.on_new_weights = self._encoder.forget_all
+        if self._splits and planner.has_disk:
+            self._helper = HelperRunner(
+                self._engine_state.scheduler,
+                self._engine,
+                lambda: planner.plan_helper(self._engine_state.paused),
+                planner.splitter.stop,
+            )
         # One step at once, so that the gauges and the KV events show what the disk holds.
         planner.polls.send()
         folders = self._settings.disk_path if planner.has_disk else ()
@@ -94,6 +104,8 @@ class SchedulerAdapter:
             self.events = KvEvents(planner, self._manager, self.requests, self._hash_algorithm)
 
     def on_new_request(self, vllm_request: Any) -> None:
+        if self._is_helper(vllm_request):
+            return
         if lora := vllm_request.lora_request:
             self._notice_replaced_lora(lora)
             self._weight_calls.expect(lora)
@@ -105,6 +117,7 @@ class SchedulerAdapter:
             id=vllm_request.request_id,
             lora_id=lora.lora_int_id if lora else BASE_MODEL,
             may_load=not vllm_request.skip_reading_external_kv,
+            may_split=self._helper is not None and can_have_helper(vllm_request),
         )
         if (limit := store_limit(vllm_request)) is not None:
             request.store_tokens = limit
@@ -120,9 +133,13 @@ class SchedulerAdapter:
         self.planner.on_new_request(request, paused)
 
     def may_load_async(self, vllm_request: Any) -> bool:
+        if self._is_helper(vllm_request):
+            return False
         return self.planner.may_load_async(self.requests[vllm_request.request_id][1])
 
     def lookup(self, vllm_request: Any, local: int) -> tuple[int | None, bool]:
+        if self._is_helper(vllm_request):
+            return 0, False
         request = self.requests[vllm_request.request_id][1]
         self._catch_up(vllm_request, request)
         if self._encoder.stale and self._encoder.are_stale(vllm_request):
@@ -142,6 +159,8 @@ class SchedulerAdapter:
         return answer.tokens, answer.tokens > 0 and not answer.layerwise
 
     def update_state_after_alloc(self, vllm_request: Any, external: int) -> None:
+        if self._is_helper(vllm_request):
+            return
         request, tokens = self.requests[vllm_request.request_id][1], vllm_request.num_tokens
         if isinstance(offer := self._answers.pop(request, None), Offer):
             self._hits = self.planner.update_state_after_alloc(request, offer, tokens, external)
@@ -175,10 +194,13 @@ class SchedulerAdapter:
             self._guard_against_failed_step(bool(scheduled))
         self._steps += 1
         self._poll_for_erasures()  # for requests that arrive before this step has reported
-        prefills = [
-            request.id for request in planner.requests[PREFILLING] if request.id in scheduled
-        ]
-        for request_id in prefills if self._steps % _DECODE_SWEEP_STEPS else scheduled:
+        prefills = [r.id for r in planner.requests[PREFILLING] if r.id in scheduled]
+        chunks = [self._chunk(self.requests[request_id][0], scheduled) for request_id in prefills]
+        if self._helper and (helper := self._helper.request) and helper.request_id in scheduled:
+            chunks.append(self._chunk(helper, scheduled))
+            planner.on_helper_scheduled(chunks[-1][1])
+        sweeps = not self._steps % _DECODE_SWEEP_STEPS
+        for request_id in filter(self.requests.__contains__, scheduled) if sweeps else prefills:
             vllm_request, request = self.requests[request_id]
             computed = vllm_request.num_computed_tokens
             if request.state is PREFILLING and computed > request.computed_tokens:
@@ -195,7 +217,8 @@ class SchedulerAdapter:
                     request = self.requests[request_id][1]
                     planner.saver.save_state(request, self._groups[group], tokens, block)
         plan = planner.build_plan()
-        plan.timed_tokens = output.total_num_scheduled_tokens if prefills else 0
+        if chunks:
+            plan.timed_step = StepSize(output.total_num_scheduled_tokens, StepSize.of(chunks).pairs)
         plan.asleep = self._engine_state.asleep
         loading = (self.requests.get(job.request_id) for job in plan.jobs if isinstance(job, Load))
         plan.adapters = [r.lora_request for r, _ in filter(None, loading) if r.lora_request]
@@ -210,6 +233,8 @@ class SchedulerAdapter:
         return self.planner.has_work or bool(self.events and self.events.behind)
 
     def request_finished(self, vllm_request: Any) -> None:
+        if self._is_helper(vllm_request):
+            return
         request = self.requests[vllm_request.request_id][1]
         self._answers.pop(request, None)
         in_flight = vllm_request.num_in_flight_tokens - vllm_request.num_stale_output_tokens
@@ -238,6 +263,15 @@ class SchedulerAdapter:
         else:
             self.planner.erase_all()
             self._engine_state.step_while(lambda: self.planner.has_work)
+
+    def _is_helper(self, vllm_request: Any) -> bool:
+        """The planner has no request for it: it is neither looked up nor stored."""
+        return self._helper is not None and vllm_request is self._helper.request
+
+    @staticmethod
+    def _chunk(vllm_request: Any, scheduled: dict[str, int]) -> tuple[int, int]:
+        start = vllm_request.num_computed_tokens
+        return start, start + scheduled[vllm_request.request_id]
 
     def _catch_up(self, vllm_request: Any, request: Request) -> None:
         """A lookup is the first sign of a resume, and of a preemption in this step."""

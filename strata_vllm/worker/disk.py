@@ -148,6 +148,14 @@ class Disk:
         for drive, own in readers.items():
             self._reads[drive].submit(own)
 
+    def trim(self, transfer: Transfer, needed: int) -> None:
+        """Drops all but a load's first reads. Chunks that are being read still arrive."""
+        if isinstance(job := transfer.job, Load):
+            transfer.trimmed = True
+            for queue in self._reads.values():
+                queue.drop(transfer, job.reads[needed:])
+            self._scatter.flush()
+
     def write(self, transfer: Transfer, job: Write) -> None:
         if not (drives := [drive for drive in self.drives if drive.writable]):
             transfer.fail()

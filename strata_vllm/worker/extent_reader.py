@@ -32,6 +32,8 @@ class ExtentReader:
         self.read, self.route, self.deliver = read, route, deliver
         self.file_id, self._paths = file_id, paths
         self.size = len(read.targets) * sum(route.pages.page_bytes)
+        # Set once the load no longer needs these blocks.
+        self.dropped = False
         self._cleanup = contextlib.ExitStack()
 
     def open(self, chunk_bytes: int) -> list[PlannedChunk]:
@@ -61,6 +63,13 @@ class ExtentReader:
             self._file.read(data[at : at + size], self._header_bytes + offset)
         pages[0] += address
         return at + size
+
+    def pages_of(self, planned: PlannedChunk | None) -> tuple[slice, int]:
+        """The layers and the number of blocks of a chunk, or for None of the whole read."""
+        if planned is None:
+            return slice(0, len(self.route.pages.sizes)), len(self.read.targets)
+        chunk = planned[0]
+        return chunk.layers, chunk.blocks.stop - chunk.blocks.start
 
     def close(self) -> None:
         with contextlib.suppress(OSError, GdsRefused):

@@ -9,7 +9,7 @@ from functools import partial
 
 from strata_vllm.config import MIB
 from strata_vllm.device import Device
-from strata_vllm.protocol import Direction, Load
+from strata_vllm.protocol import Direction, Load, Read
 from strata_vllm.worker.drive import DiskCall, Drive
 from strata_vllm.worker.extent_reader import ExtentReader, PlannedChunk
 from strata_vllm.worker.pieces import DiskPiece, Priority
@@ -95,6 +95,16 @@ class ReadQueue:
                     self._add(reading, reader, _STEP_OPEN if transfer.layerwise else number, [None])
             self._changed.notify()
 
+    def drop(self, transfer: Transfer, reads: list[Read]) -> None:
+        """Their tasks stay queued, and count their pages as arrived when their turn comes."""
+        unwanted = set(map(id, reads))
+        with self._lock:
+            for reading in self._readings:
+                for reader in reading.unfinished if reading.transfer is transfer else ():
+                    if id(reader.read) in unwanted and not reader.dropped:
+                        reader.dropped = True
+                        reading.queued_bytes -= reader.size
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
@@ -119,7 +129,9 @@ class ReadQueue:
         while taken := self._take():
             reading, (place, _, reader, planned), buffer = taken
             chunks, piece = [], None
-            if not reading.transfer.failed:
+            if dropped := reader.dropped:
+                reading.transfer.arrived(*reader.pages_of(planned))
+            elif not reading.transfer.failed:
                 self._stats.start(Direction.DISK_READ)
                 call.began = time.monotonic()
                 try:
@@ -141,6 +153,8 @@ class ReadQueue:
                     self._stage(reading, reader, piece)
                 elif buffer:
                     self._free.append(buffer)
+                if dropped:
+                    self._deliver()
                 left = reading.unfinished[reader] = reading.unfinished[reader] - 1
             if not left:
                 reader.close()
@@ -202,6 +216,7 @@ class ReadQueue:
 
     def _stage(self, reading: _TransferReads, reader: ExtentReader, piece: DiskPiece) -> None:
         reading.queued_bytes -= piece.size
+        reading.transfer.read_bytes += piece.size
         self._batch.append((reader, piece))
         # A step needs whole layers, and any other load needs all its chunks.
         layerwise = piece.transfer.layerwise

@@ -39,9 +39,16 @@ class Scatter:
         with self._changed:
             for piece in pieces:
                 heapq.heappush(self._ready, (piece.order, next(self._numbers), piece))
-                self._due |= bool(piece.buffer) or not piece.may_wait
+                self._due |= bool(piece.buffer) or not piece.may_wait or piece.transfer.trimmed
             self._due |= len(self._ready) >= _MOST_WAITING
             if self._due:
+                self._changed.notify()
+
+    def flush(self) -> None:
+        """For when the piece that the others are waiting for may never come."""
+        with self._changed:
+            if self._ready:
+                self._due = True
                 self._changed.notify()
 
     def close(self) -> None:

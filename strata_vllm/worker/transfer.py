@@ -22,6 +22,10 @@ class Transfer:
         self.layerwise = isinstance(job, Load) and job.layerwise
         self.started_at = time.monotonic()
         self.failed = False
+        # For the scheduler's estimates only, so drives add to it without the lock.
+        self.read_bytes = 0
+        # Some of a load's reads have been dropped, so any piece may be its last.
+        self.trimmed = False
         # Extents whose files proved damaged.
         self.corrupt: set[str] = set()
         self._missing = pages_by_layer

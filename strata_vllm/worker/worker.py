@@ -28,6 +28,7 @@ from strata_vllm.protocol import (
     Read,
     Report,
     Save,
+    StepSize,
     StepTime,
     Write,
     reads_gpu,
@@ -102,8 +103,8 @@ class Worker:
         self._stalls: deque[tuple[Event, Event]] = deque()
         self._saves: list[Job] = []
         self._report = Report()
-        self._forward: tuple[int, Event] | None = None
-        self._timings: deque[tuple[int, Event, Event]] = deque()
+        self._forward: tuple[StepSize, Event] | None = None
+        self._timings: deque[tuple[StepSize, Event, Event]] = deque()
         self._idle_switch_interval = sys.getswitchinterval()
         self._sent_handshake = self._asleep = self._must_check_model = False
 
@@ -137,8 +138,11 @@ class Worker:
         for job_id in plan.cancels:
             if transfer := self._open.get(job_id):
                 transfer.fail()
-        if plan.timed_tokens and not self._layerwise_loads:
-            self._forward = plan.timed_tokens, self._device.mark(timing=True)
+        for job_id, needed in plan.trims.items():
+            if self.disk and (transfer := self._open.get(job_id)):
+                self.disk.trim(transfer, needed)
+        if plan.timed_step and not self._layerwise_loads:
+            self._forward = plan.timed_step, self._device.mark(timing=True)
 
     @property
     def loading_layerwise(self) -> bool:
@@ -192,13 +196,18 @@ class Worker:
         if self.disk:
             # First, so that no earlier `FileAdded` of a corrupt file comes after its `FileCorrupt`.
             report.file_events[:0] = self.disk.take_events()
+        report.read_bytes = {
+            job_id: transfer.read_bytes
+            for job_id, transfer in self._open.items()
+            if isinstance(transfer.job, Load) and transfer.job.reads
+        }
         while self._stalls and self._stalls[0][1].query():
             began, ended = self._stalls.popleft()
             self.stats.add("stall_seconds", "", began.elapsed_time(ended) / 1e3)
         report.counts, report.transfers = self.stats.take()
         while self._timings and self._timings[0][2].query():
-            tokens, began, ended = self._timings.popleft()
-            report.steps.append(StepTime(tokens, began.elapsed_time(ended) / 1e3))
+            size, began, ended = self._timings.popleft()
+            report.steps.append(StepTime(size, began.elapsed_time(ended) / 1e3))
         return report
 
     def drain(self, timeout_s: float) -> None:
