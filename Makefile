@@ -6,6 +6,7 @@ READY := .venv/.installed
 # The oldest vLLM that Strata supports. The dev group pins the newest.
 OLD_VLLM := 0.35.0
 OLD := .venv-old-vllm
+PEERS := .tools/peers/.installed
 STAND_IN := $(BIN)/python -m tests.stand_in
 # Beside the tests of CUDA alone, those that run on whichever device there is.
 CUDA_TESTS := tests/cuda tests/device tests/worker/test_worker.py \
@@ -15,7 +16,7 @@ CUDA_TESTS := tests/cuda tests/device tests/worker/test_worker.py \
 unexport PYTHONDONTWRITEBYTECODE
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo lint test test-quick test-cuda test-old-vllm test-all bench gpu soak
+.PHONY: demo lint test test-quick test-cuda test-old-vllm test-all bench bench-scale gpu soak
 
 demo: $(READY)
 	@$(BIN)/python -m benchmarks.demo
@@ -53,6 +54,10 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.transfers
 	$(BIN)/python -m benchmarks.hooks
 
+# As in `make bench-scale ARGS="--workloads documents-2 --repeats 3"`.
+bench-scale: $(READY) $(PEERS)
+	$(BIN)/python -m benchmarks.scale $(ARGS)
+
 # On a GPU host: the CUDA tests, more of a real server's, and then the benchmarks.
 gpu: $(READY)
 	nvidia-smi -L
@@ -69,6 +74,10 @@ soak: $(READY)
 $(READY): pyproject.toml | $(UV)
 	$(UV) venv --allow-existing --python $(PYTHON) .venv
 	$(UV) pip install --python $(BIN)/python --editable '.[gds]' --group dev
+	touch $@
+
+$(PEERS): benchmarks/peers/requirements.txt | $(READY)
+	$(BIN)/python -m benchmarks.peers --uv $(UV)
 	touch $@
 
 $(OLD)/.installed: pyproject.toml | $(UV)
