@@ -79,7 +79,7 @@ class Race:
 
     def _try(self, group: Group, label: str, seed: int) -> None:
         tried = (self._tried(workload, systems.name_of(label)) for workload in group.values())
-        if not all(any(part.system == label for part in parts) for parts in tried):
+        if not all(label in (p.system for p in parts if not p.disturbed) for parts in tried):
             self._run(group, label, seed, "sweep")
 
     def _run(self, group: Group, label: str, seed: int, folder: str) -> None:

@@ -42,8 +42,10 @@ class Part:
     # The workloads that the server had run before.
     after: list[str]
     seconds: float
-    scale: int
     round: Round
+    # At the modelled host's size.
+    read_gib: float
+    written_gib: float
     # For each kind of work, its share of each `BIN_S` from the timed window's start.
     timeline: dict[str, list[float]]
     # The shares of the real machine's cores that went to the benchmark, and to all else.
@@ -108,20 +110,17 @@ def _row(runs: Sequence[Part], by_system: dict[str, list[Part]]) -> dict[str, An
     row["requests"] = sum(len(run.round.answers) for run in runs)
     row |= _latencies(runs)
     row["ttft_by_run"] = _range([run.ttft_s for run in runs])
-    if not is_peer(system):
-        peers = [other for label, other in by_system.items() if is_peer(label)]
-        row |= {f"{key}_vs_peer": ratio for key, ratio in _against_best(runs, peers).items()}
-        each = [_against_best([run], peers).get("ttft") for run in runs]
-        row["vs_peer_by_run"] = _range([ratio for ratio in each if ratio])
-    if system != "vllm" and "vllm" in by_system:
-        ratios = _against_best(runs, [by_system["vllm"]])
-        row |= {f"{key}_vs_vllm": ratios.get(key) for key in ("ttft", "ttlt")}
-    sources = summary.sources([run.round for run in runs])
-    gib_a_run = runs[0].scale / 1024 / len(runs)
+    peers = [] if is_peer(system) else [own for label, own in by_system.items() if is_peer(label)]
+    ratios = _against_best(runs, peers)
+    row |= {f"{key}_vs_peer": ratios.get(key) for key in ("ttft", "ttft_p99", "ttlt", "ttlt_p99")}
+    each = (_against_best([run], peers).get("ttft") for run in runs)
+    row["vs_peer_by_run"] = _range([ratio for ratio in each if ratio])
+    ratios = _against_best(runs, [] if system == "vllm" else [by_system.get("vllm", [])])
+    row |= {f"{key}_vs_vllm": ratios.get(key) for key in ("ttft", "ttlt")}
     return row | {
-        "hit_pct": sources["hit_pct"],
-        "read_gib": sources["read_mib"] * gib_a_run,
-        "written_gib": sources["written_mib"] * gib_a_run,
+        "hit_pct": summary.sources([run.round for run in runs])["hit_pct"],
+        "read_gib": statistics.fmean(run.read_gib for run in runs),
+        "written_gib": statistics.fmean(run.written_gib for run in runs),
         "drive_pct": _busy_pct(runs, "disk_read") + _busy_pct(runs, "disk_write"),
         "prefill_pct": _busy_pct(runs, "prefill"),
         "cpu_pct": 100 * max(run.own_cpu for run in runs),

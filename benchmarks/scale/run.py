@@ -22,7 +22,7 @@ from benchmarks.serving import model
 from benchmarks.serving.deployment import Deployment
 from benchmarks.serving.prompts import Request
 from benchmarks.serving.systems import System
-from strata_vllm.config import MIB
+from strata_vllm.config import GIB, MIB
 
 _HERE = Path(__file__).resolve().parent
 _SERVER_ARGS = [
@@ -111,7 +111,9 @@ def _measure(
     ended, cpu_after = time.monotonic(), _cpu_seconds()
     all_s, own_s = (now - before for now, before in zip(cpu_after, cpu_before, strict=True))
     cores_s = (ended - began) * psutil.cpu_count()
-    _check_pacing(ledger, workload.host, began, ended, measured.counts["disk_read"])
+    host, busy = workload.host, ledger.timeline(began, ended)
+    done = {work: float(busy[work].sum()) * BIN_S * rate for work, rate in host.rates().items()}
+    _check_pacing(done, measured.counts)
 
     start = began + workload.lead_in_s
     stop = max(start + workload.seconds, began + requests[0].arrival_s + measured.seconds)
@@ -129,11 +131,12 @@ def _measure(
         settings=server.settings,
         after=after,
         seconds=workload.seconds,
-        scale=workload.host.scale,
         round=replace(measured, answers=timed),
+        read_gib=done[Work.DISK_READ] * host.scale / GIB,
+        written_gib=done[Work.DISK_WRITE] * host.scale / GIB,
         timeline={
             work.name.lower(): shares.round(3).tolist()
-            for work, shares in ledger.timeline(start, stop).items()
+            for work, shares in ledger.timeline(start, stop + BIN_S).items()
         },
         own_cpu=own_s / cores_s,
         other_cpu=max(0, all_s - own_s) / cores_s,
@@ -158,8 +161,9 @@ def _cpu_seconds() -> tuple[float, float]:
     return times.user + times.nice + times.system + times.steal, own_s
 
 
-def _check_pacing(ledger: Ledger, host: Host, began: float, ended: float, read: float) -> None:
-    """Reads by io_uring or through the page cache would have the real drive's speed."""
-    busy_s = ledger.timeline(began, ended)[Work.DISK_READ].sum() * BIN_S
-    if read > 1.1 * busy_s * host.rates()[Work.DISK_READ] + 256 * MIB:
+def _check_pacing(done: Mapping[Work, float], counts: Mapping[str, float]) -> None:
+    """Raises if a system has got around the modelled drive, say by io_uring, or around the link."""
+    if counts["disk_read"] > 1.1 * done[Work.DISK_READ] + 256 * MIB:
         raise RuntimeError("the server has read from the drive in a way that is not paced")
+    if counts["external"] and not done[Work.TO_GPU]:
+        raise RuntimeError("the server has copied to the GPU in a way that is not paced")

@@ -29,9 +29,10 @@ _WITHOUT_DISK = {
         "eviction-ratio": 0.1,
     },
 }
-# The changes that a sweep tries. No two have a setting in common, except as alternatives.
+# The changes that a sweep tries.
 _SWEEP = {
     "offloader": [
+        "block_size=64",
         "block_size=1024",
         "sync_load_budget_bytes=0",
         "sync_load_budget_bytes=4GiB",
@@ -43,6 +44,7 @@ _SWEEP_WITH_DISK = {
     "offloader": ["n_read_threads=4", "n_write_threads=2"],
     "lmcache": [
         "l2-store-policy=default",
+        "l2-store-policy=default,eviction-trigger-watermark=0.8",
         "l2-store-policy=default,l2-prefetch-policy=retain",
         "l2-prefetch-inflight-watermark=0.9",
         "read_max_bytes_in_flight=96MiB",
