@@ -81,7 +81,7 @@ ABLATIONS: dict[str, tuple[Settings | Callable[[], Any], list[Row]]] = {
     "promotion": (lambda: patch.object(TieredPolicy, "promotes", never), [AGENT]),
     "prefetch": (lambda: patch.object(prefetch.Prefetcher, "add", never), [ROOMY, AGENT, QUEUED]),
     "response ratio": (without_order, [ROOMY, AGENT, QUEUED]),
-    "cohorts": (Settings(coalesce=False), [BURSTS]),
+    "coalescing": (Settings(coalesce=False), [BURSTS]),
     "layer-wise": (Settings(layerwise="never"), [ROOMY, AGENT]),
 }
 

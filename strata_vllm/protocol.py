@@ -13,6 +13,8 @@ from typing import NamedTuple
 Counts = defaultdict[tuple[str, str], float]
 
 BASE_MODEL = 0  # the LoRA id that stands for the model's own weights
+# File systems round modification times, so a file must be this much newer to count as used since.
+MTIME_ROUNDING_S = 1e-3
 
 
 def new_counts() -> Counts:
@@ -22,6 +24,11 @@ def new_counts() -> Counts:
 def extent_name(group: int, start: int, count: int, last_key: bytes) -> str:
     """Names a run of blocks. Keys are chained, so the last one identifies them all."""
     return hashlib.blake2b(b"%d %d %d " % (group, start, count) + last_key).hexdigest()[:32]
+
+
+def response_ratio(waited_s: float, size: int) -> float:
+    """Orders reads as (wait + read time) / read time does, in which the disk's rate cancels."""
+    return (waited_s + 1e-3) / size
 
 
 # From the scheduler to the workers

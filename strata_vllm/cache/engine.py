@@ -42,6 +42,7 @@ class EngineConfig:
     # Hits end on a multiple of this.
     alignment_tokens: int
     gpu_blocks: int
+    # vLLM's `max_num_batched_tokens`.
     step_tokens: int
     prefix_caching: bool = True
     can_layerwise: bool = True

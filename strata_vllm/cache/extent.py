@@ -36,6 +36,7 @@ class Usage:
     # The size in DRAM of what is being written, by where the writes read it from.
     writing_from_dram: int = 0
     writing_from_gpu: int = 0
+    # Also if it was cancelled.
     last_write_failed: bool = False
 
     def free(self, tier: Tier) -> int:
@@ -60,7 +61,8 @@ class EvictionGroup:
     tail: "EvictionGroup | None" = None
     # The write gate decides once for the whole group, so that no tail is written without its head.
     worth_writing: bool | None = None
-    # For the learned order: its class and age, and the tokens that nobody has used since.
+    # For `LearnedOrder`: its index in the table by class and age bucket, its tokens that no later
+    # request has reused, and whether it is in the queues that advance its age.
     cell: int = 0
     tokens: int = 0
     aging: bool = False

@@ -20,17 +20,22 @@ from strata_vllm.cache.files import FileTable
 from strata_vllm.cache.index import Index
 from strata_vllm.cache.policies.lru import LruPolicy, Placement
 from strata_vllm.cache.unreachable import unreachable_extents
-from strata_vllm.protocol import Counts, DriveStatus, FileAdded, FileCorrupt, FileDeleted
+from strata_vllm.protocol import (
+    MTIME_ROUNDING_S,
+    Counts,
+    DriveStatus,
+    FileAdded,
+    FileCorrupt,
+    FileDeleted,
+)
 
 # A block counts as used this much earlier for each token before it. Whatever sorts by time, the
 # folder's own eviction included, then takes tails first.
 _DEPTH_S = 1e-7
-# A file's time is rounded, so one that is only this much later is not a replica's use.
-_ROUNDING_S = 1e-3
 
 
 class DramFill(NamedTuple):
-    """Slots for the extent's next blocks. `request` has them on the GPU, unless they are read."""
+    """Slots for the extent's next blocks. `request` is their source, or None for a prefetch."""
 
     extent: Extent
     slots: list[int]
@@ -74,8 +79,8 @@ class CacheManager:
         self._free_slots = list(reversed(range(slots)))
         # Extents that wait for a write, each with the request that has just computed it, if any.
         self._write_queue: dict[Extent, HashedRequest | None] = {}
-        # By an extent that is being written, the lost extent that has made it unreachable.
-        self._evict_after_write: dict[Extent, Extent] = {}
+        # The extents that are being written, each with any loss that may have made it unreachable.
+        self._writing: dict[Extent, Extent | None] = {}
 
     # Uses
 
@@ -99,7 +104,7 @@ class CacheManager:
             if extent.eviction_group.number < request.eviction_group.number:
                 self._move(extent, _group_for(extent, request))
                 extent.hits += 1
-                extent.used_at = request.arrived_at - extent.depth_tokens * _DEPTH_S
+                extent.used_at = _used_at(extent, request)
                 if extent.file is READABLE:
                     self._touches[extent.name] = extent.used_at
 
@@ -123,7 +128,7 @@ class CacheManager:
             self._move(extent := offline, _group_for(offline, request))
         else:
             extent.eviction_group = _group_for(extent, request)
-        extent.used_at = request.arrived_at - extent.depth_tokens * _DEPTH_S
+        extent.used_at = _used_at(extent, request)
         if request.borrowed:
             placement = self.policy.place_in_dram(extent, extent.dram_bytes, request)
         else:
@@ -189,7 +194,8 @@ class CacheManager:
             self._on_file_added(event, now)
         elif extent := self.extents.get(event.name):
             self._update_file(extent)
-            # The next request recomputes a gap in full attention, and its tail is of use again.
+            # Keep what follows a lost full-attention extent: the next request recomputes the
+            # gap, and the later extents can then be hit again.
             if not extent.group.full_attention:
                 self._evict_unreachable(extent)
 
@@ -244,6 +250,7 @@ class CacheManager:
 
     def _start_write(self, extent: Extent, placement: Placement, from_gpu: bool) -> FileWrite:
         self._set_disk_state(extent, extent.file, writing=True)
+        self._writing[extent] = None
         self._make_room(extent, placement)
         self._count_writing(write := FileWrite(extent, from_gpu), +1)
         return write
@@ -259,7 +266,7 @@ class CacheManager:
             if reported := self.extents.get(extent.name):
                 self._update_file(reported)
         self.unpin(extent)
-        if lost := self._evict_after_write.pop(extent, None):
+        if lost := self._writing.pop(extent):
             self._evict_unreachable(lost)
 
     def _count_writing(self, write: FileWrite, sign: int) -> None:
@@ -305,9 +312,11 @@ class CacheManager:
         # What lies on an offline drive is out of the index, and would look lost too.
         if lost.indexed or self._files.any_drive_offline:
             return
+        # An extent is pinned while it is written, and one from the GPU is in no tier yet.
+        for extent in self._writing:
+            if extent.eviction_group is lost.eviction_group:
+                self._writing[extent] = lost
         for extent in unreachable_extents(lost, self.index, self._engine):
-            if extent.writing:
-                self._evict_after_write[extent] = lost
             # A request that holds a pin needs the earlier blocks too, and will store a new window.
             if extent.pins:
                 return
@@ -331,7 +340,7 @@ class CacheManager:
             extent = Extent(self._groups[event.group], event.start, keys, event.name)
             extent.used_at, extent.eviction_group = used_at, self.policy.order.found_group()
             self.extents[extent.name] = extent
-        elif used_at > extent.used_at + _ROUNDING_S:  # a replica has used it
+        elif used_at > extent.used_at + MTIME_ROUNDING_S:  # a replica has used it
             extent.used_at = used_at
             self._move(extent, self.policy.order.found_group())
         self._update_file(extent)
@@ -408,6 +417,10 @@ class CacheManager:
         extent.eviction_group = group
         for tier in tiers:
             order.add(extent, tier)
+
+
+def _used_at(extent: Extent, request: HashedRequest) -> float:
+    return request.arrived_at - extent.depth_tokens * _DEPTH_S
 
 
 def _group_for(extent: Extent, request: HashedRequest) -> EvictionGroup:

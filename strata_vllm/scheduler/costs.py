@@ -17,7 +17,7 @@ _GRACE_S = 10.0
 
 
 class Rate:
-    """Amount per second over about the last `memory` of the amount."""
+    """A moving average. A sample's weight halves per `memory` added and per 4 s measured."""
 
     def __init__(self, memory: float, least: float) -> None:
         self._memory, self._least = memory, least

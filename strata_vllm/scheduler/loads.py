@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from strata_vllm.cache.engine import EngineConfig
 from strata_vllm.cache.extent import Extent, Span, total_blocks
 from strata_vllm.cache.manager import CacheManager
-from strata_vllm.protocol import Copy, Load, Read
+from strata_vllm.protocol import Copy, Load, Read, response_ratio
 from strata_vllm.scheduler.costs import CostModel
 from strata_vllm.scheduler.gpu_pool import GpuPool
 from strata_vllm.scheduler.jobs import JobTracker
-from strata_vllm.scheduler.prefetch import response_ratio
 from strata_vllm.scheduler.request import Offer, Request, WaitForRoom
 
 # How much longer than its own compute a step may take for layer-wise loads: about what the
@@ -69,7 +68,7 @@ class Loads:
         return stall <= (_LONE_STALL_S if alone else _SHARED_STALL_S)
 
     def has_room(self, request: Request, blocks: int, from_disk: bool) -> bool:
-        """For a background load. The first always has room, whatever its size."""
+        """For a background load. Any size fits if no blocks are held, or reserved for another."""
         held = self._held_blocks[from_disk]
         if from_disk and self._next_in_line and self._next_in_line[0] is not request:
             held += self._next_in_line[1]

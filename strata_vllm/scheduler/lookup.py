@@ -4,7 +4,7 @@ from strata_vllm.cache.engine import EngineConfig
 from strata_vllm.cache.extent import disk_bytes, total_blocks
 from strata_vllm.cache.index import Index, Match
 from strata_vllm.config import Settings
-from strata_vllm.scheduler import cohorts
+from strata_vllm.scheduler import coalescing
 from strata_vllm.scheduler.costs import CostModel
 from strata_vllm.scheduler.gpu_pool import GpuPool
 from strata_vllm.scheduler.loads import Loads
@@ -47,7 +47,7 @@ class Lookup:
         self._requests, self._polls, self._loads, self._costs = requests, polls, loads, costs
 
     def may_load_async(self, request: Request) -> bool:
-        """vLLM keeps such requests in a queue of their own, which stops at one that cannot load."""
+        """True puts it in vLLM's `async_kv_waiting`, where a false positive delays other loads."""
         tokens = request.stored_tokens
         if not (tokens and request.may_load) or self._layerwise == "always":
             return False
@@ -61,7 +61,7 @@ class Lookup:
     def answer(
         self, request: Request, local: int, tokens: int, fork_tokens: int, now: float
     ) -> Offer | Wait:
-        """What to do beyond the `local` of its `tokens` that the GPU holds.
+        """What to load, or why to wait. The GPU holds the first `local` of its `tokens`.
 
         `fork_tokens` is where vLLM has seen the prompt leave a cached one, or 0.
         """
@@ -104,12 +104,13 @@ class Lookup:
 
     def find_prefill(self, request: Request, match: Match) -> WaitForPrefill | None:
         leaders = self._requests.of(PREFILLING, LOADING) if self._coalesce else ()
-        return cohorts.find_leader(self._engine, request, match.tokens, leaders)
+        return coalescing.find_leader(self._engine, request, match.tokens, leaders)
 
     def _continues(self, request: Request, wait: Wait, local: int, may_wait: bool) -> bool:
         """Whether the last lookup's reason to wait surely still holds."""
         if isinstance(wait, WaitForRoom):
-            # A prefetch can move it to the DRAM queue, and another request may bring its blocks.
+            # Look it up again if a prefetch has finished, since loads from DRAM have their own
+            # share of GPU blocks, or if its hit on the GPU has changed.
             read = wait.last_read
             return (
                 may_wait
@@ -121,7 +122,7 @@ class Lookup:
         if isinstance(wait, WaitForLoad):
             return may_wait and wait.leader.state is LOADING
         if isinstance(wait, WaitForPrefill):
-            return may_wait and cohorts.will_supply(self._engine, wait)
+            return may_wait and coalescing.will_supply(self._engine, wait)
         return isinstance(wait, WaitForWeights) and request.awaited_poll > self._polls.answered
 
     def _worth_loading(
@@ -147,7 +148,7 @@ class Lookup:
             return match.full_attention_tokens
         if self._coalesce and self._engine.is_hybrid and vllm_fork <= match.tokens:
             queued = self._requests.of(WAITING, POLLING)
-            return cohorts.next_fork(self._engine, request, match.tokens, queued)
+            return coalescing.next_fork(self._engine, request, match.tokens, queued)
         return vllm_fork
 
     def _goes_layerwise(self, match: Match, tokens: int) -> bool:

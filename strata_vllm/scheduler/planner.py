@@ -66,7 +66,7 @@ POLICIES: dict[str, type[LruPolicy]] = {"tiered": TieredPolicy, "flat": FlatPoli
 
 
 class Planner:
-    """Its methods are named after the hooks of vLLM that lead to them. None of them blocks."""
+    """`vllm_compat.scheduler.SchedulerAdapter` calls it from vLLM's hooks. No method blocks."""
 
     def __init__(
         self,
@@ -119,9 +119,11 @@ class Planner:
     def may_load_async(self, request: Request) -> bool:
         return self._lookup.may_load_async(request)
 
-    def lookup(self, request: Request, local: int, tokens: int, fork: int = 0) -> Offer | Wait:
+    def lookup(
+        self, request: Request, local_tokens: int, num_tokens: int, fork_tokens: int = 0
+    ) -> Offer | Wait:
         """The answer goes on to `update_state_after_alloc` or to `on_not_admitted`."""
-        return self._lookup.answer(request, local, tokens, fork, self._clock())
+        return self._lookup.answer(request, local_tokens, num_tokens, fork_tokens, self._clock())
 
     # A request's life
 
@@ -216,7 +218,7 @@ class Planner:
         self.cache.on_handshake()
         events = [event for handshake in handshakes for event in handshake.file_events]
         events.sort(key=lambda event: event.used_at if isinstance(event, FileAdded) else -math.inf)
-        with _collector_paused():
+        with _gc_disabled():
             self._on_file_events(events)
 
     def build_plan(self) -> Plan:
@@ -270,7 +272,7 @@ class Planner:
 
     def isolate(self, request: Request) -> None:
         """The request goes on, and leaves nothing that another could hit."""
-        request.store_tokens = 0
+        request.max_save_tokens = 0
         self._gpu.isolate(request.id)
 
     def defer_saves(self) -> None:
@@ -314,7 +316,7 @@ class Planner:
         was_idle = self.idle_s > _IDLE_S and len(self.requests) == len(self.requests[NEW])
         if request.weights_digest is None or (was_idle and self.has_disk):
             polls.send()
-        # Now, since vLLM asks nothing about this request until the leader's prefill is nearly over.
+        # Tell the leader on arrival: vLLM looks this request up only near the leader's last step.
         if self._engine.is_hybrid and (wait := self._lookup.find_prefill(request, match)):
             _ask_for_fork(wait)
         can_gain = match.tokens < self._engine.longest_hit(request.prompt_tokens)
@@ -328,7 +330,8 @@ class Planner:
         self._set_state(request, WAITING)
         spans = match.spans
         if len(self._engine.groups) > 1:
-            # Full-attention blocks past the hit count as used, since their fork gets a window now.
+            # Matching full-attention blocks past the hit count as used too. This request will
+            # save the window or state that they lack.
             spans = [span for span in spans if not span.extent.group.full_attention]
             for group in self._engine.groups:
                 stop = match.full_attention_tokens // group.block_tokens * group.full_attention
@@ -432,14 +435,14 @@ class Planner:
 
 
 def _ask_for_fork(wait: WaitForPrefill) -> None:
-    """Has the leader keep a window or state for the follower, unless it owes one to another."""
+    """Has the leader keep a window or state at the shared prefix's end, if none is still due."""
     if wait.leader.fork_tokens <= wait.leader.computed_tokens:
         wait.leader.fork_tokens = wait.shared_tokens
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """It would walk the growing index again and again, for a third of the time to build it."""
+def _gc_disabled() -> Iterator[None]:
+    """Garbage collection would rescan the growing index, and take a third of its build time."""
     resume = gc.enable if gc.isenabled() else gc.disable
     gc.disable()
     try:

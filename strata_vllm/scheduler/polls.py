@@ -16,7 +16,7 @@ class WorkerPolls:
 
     @property
     def required(self) -> bool:
-        """Whether an open poll can take blocks away, so that even a full hit has to wait."""
+        """Whether an open poll may report an erasure or new weights, so even a full hit waits."""
         return self._latest_required > self.answered
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from strata_vllm.cache.extent import DRAM, Extent, Span, disk_bytes
 from strata_vllm.cache.manager import CacheManager, DramFill
-from strata_vllm.protocol import Prefetch, Read
+from strata_vllm.protocol import Prefetch, Read, response_ratio
 from strata_vllm.scheduler.costs import CostModel
 from strata_vllm.scheduler.gpu_pool import GpuPool
 from strata_vllm.scheduler.jobs import JobTracker
@@ -16,11 +16,6 @@ from strata_vllm.scheduler.request import Request
 _DRAM_SHARE = 0.5
 # Enough reads in flight to keep a drive busy for a step, and few enough to reorder the rest.
 _IN_FLIGHT_BYTES = 2 << 30
-
-
-def response_ratio(waited_s: float, size: int) -> float:
-    """Orders reads as (wait + read time) / read time does, in which the disk's rate cancels."""
-    return (waited_s + 1e-3) / size
 
 
 @dataclass(slots=True)

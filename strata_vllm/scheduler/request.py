@@ -101,10 +101,10 @@ Wait = WaitForPoll | WaitForWeights | WaitForLoad | WaitForPrefill | WaitForCach
 class Request(HashedRequest):
     id: str
     lora_id: int = BASE_MODEL
-    # vLLM does not let a request wait if it may not load.
+    # False under vLLM's `skip_reading_external_kv`. Its lookup may then neither hit nor wait.
     may_load: bool = True
     # Only this many leading tokens are stored.
-    store_tokens: int = 1 << 62
+    max_save_tokens: int = 1 << 62
 
     # Only `RequestTable` changes it.
     state: RequestState = NEW

@@ -23,7 +23,7 @@ class PendingSave:
     blocks: list[int]
     reservation: Reservation
     job: Save | Write
-    # The newest job when it was queued. Its blocks may rest on any load up to that one.
+    # The last job id when it was queued. It is sent once no job up to that id is unverified.
     after_job: int
     sent_at: float | None = None
 

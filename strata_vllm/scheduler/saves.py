@@ -45,8 +45,8 @@ class Saver:
         """Stores what is due of the request's computed blocks. `final` marks its last call."""
         if request.weights_digest is None:
             return
-        tokens = min(request.computed_tokens, request.store_tokens)
-        prompt_end = self._engine.align(min(request.prompt_tokens, request.store_tokens))
+        tokens = min(request.computed_tokens, request.max_save_tokens)
+        prompt_end = self._engine.align(min(request.prompt_tokens, request.max_save_tokens))
         overdue = now - request.saved_at > _OPEN_EXTENT_S
         for group in self._engine.groups:
             if group.recurrent:
@@ -73,7 +73,7 @@ class Saver:
         """vLLM has put the recurrent state after `tokens` in `block`, and leaves it there."""
         position = tokens // group.block_tokens - 1
         usable = tokens == self._engine.align(tokens) and position < request.hashed_blocks(group)
-        if usable and request.weights_digest is not None and tokens <= request.store_tokens:
+        if usable and request.weights_digest is not None and tokens <= request.max_save_tokens:
             self._save(request, group, position, position + 1, lambda first, stop: [block])
 
     def _save_windows(
@@ -87,7 +87,7 @@ class Saver:
             prompt - engine.reserved_tokens,
             prompt,
         )
-        tokens = sorted({engine.align(min(end, request.store_tokens)) for end in ends})
+        tokens = sorted({engine.align(min(end, request.max_save_tokens)) for end in ends})
         starts = [group.first_needed(end) for end in tokens]
         # Each window starts an extent, since DRAM can take back only an extent's leading blocks.
         for start, end, next_start in zip(starts, tokens, [*starts[1:], stop], strict=True):

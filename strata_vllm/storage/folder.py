@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from strata_vllm.device.pages import SECTOR
+from strata_vllm.protocol import MTIME_ROUNDING_S
 from strata_vllm.storage import erasure
 from strata_vllm.storage.erasure import Erased, Erasure
 from strata_vllm.storage.extent import Damaged, FileId, NewerFormat, read_header
@@ -39,8 +40,6 @@ FOLDER_OVERHEAD_BYTES = (_BUCKETS + 2) * SECTOR
 _ENTRY_BYTES = 256
 # An eviction goes on to the next oldest file when one cannot be removed, this many times.
 _MOST_SKIPPED = 3
-# File systems round modification times.
-_MTIME_ROUNDING_S = 1e-3
 
 
 def open_extent(path: Path, flags: int = os.O_RDONLY) -> int:
@@ -249,7 +248,7 @@ class Folder:
         errors = []
         with self._locked() as lock:
             for name, used_at in last_uses.items():
-                if name in self and not self._was_used_after(name, used_at + _MTIME_ROUNDING_S):
+                if name in self and not self._was_used_after(name, used_at + MTIME_ROUNDING_S):
                     try:
                         self._unlink(lock, name)
                     except OSError as error:
@@ -308,7 +307,7 @@ class Folder:
 
     def _was_used_after(self, name: str, moment: float) -> bool:
         """A time in the future comes from a wrong clock, and does not count as a use."""
-        return moment < self._used_at(name) <= time.time() + _MTIME_ROUNDING_S
+        return moment < self._used_at(name) <= time.time() + MTIME_ROUNDING_S
 
     def _make_room(self, lock: int, size: int) -> None:
         for name in list(self._temporaries):

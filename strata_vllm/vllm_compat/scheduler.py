@@ -107,12 +107,12 @@ class SchedulerAdapter:
             may_load=not vllm_request.skip_reading_external_kv,
         )
         if (limit := store_limit(vllm_request)) is not None:
-            request.store_tokens = limit
+            request.max_save_tokens = limit
         if (lasting := self._media.lasting_hashes(vllm_request)) is not None:
             # Blocks without a hash are neither looked up nor stored.
             request.hashes = vllm_request.block_hashes[:lasting]
             tokens = lasting * self._manager.block_pool.hash_block_size
-            request.store_tokens = min(request.store_tokens, tokens)
+            request.max_save_tokens = min(request.max_save_tokens, tokens)
         self.requests[request.id] = vllm_request, request
         if not (paused := self._engine_state.paused):
             self._poll_for_erasures()

@@ -9,7 +9,7 @@ from functools import partial
 
 from strata_vllm.config import MIB
 from strata_vllm.device import Device
-from strata_vllm.protocol import Direction, Load
+from strata_vllm.protocol import Direction, Load, response_ratio
 from strata_vllm.worker.drive import DiskCall, Drive
 from strata_vllm.worker.extent_reader import ExtentReader, PlannedChunk
 from strata_vllm.worker.pieces import DiskPiece, Priority
@@ -54,7 +54,7 @@ class _TransferReads:
         transfer = self.transfer
         if transfer.layerwise:
             return 2, -self.tasks[0][0]
-        ratio = (now - transfer.started_at + 1e-3) / max(self.queued_bytes, 1)
+        ratio = response_ratio(now - transfer.started_at, max(self.queued_bytes, 1))
         return isinstance(transfer.job, Load), ratio
 
 

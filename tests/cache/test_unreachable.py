@@ -77,6 +77,16 @@ def test_a_tail_that_is_being_written_goes_when_its_write_ends():
     assert (cache.tiers(prompt), cache.used()) == ("...", (0, 2))
 
 
+def test_a_tail_that_is_being_written_from_the_gpu_goes_when_its_write_ends():
+    cache, prompt = Cache(0, 3, extent=2), fresh(3)
+    request = cache.admit(prompt)
+    cache.finish(cache.reserve(request, 0, 2))
+    write = cache.reserve(request, 2, 3)
+    cache.serve(fresh(2))
+    cache.finish(write)
+    assert (cache.tiers(prompt), cache.used()) == ("...", (0, 2))
+
+
 def test_a_tail_in_dram_goes_with_a_head_on_disk():
     cache, prompt = Cache(1, 2, extent=2), fresh(3)
     cache.serve(prompt, writes=False)

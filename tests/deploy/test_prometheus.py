@@ -80,7 +80,7 @@ def values(api, query):
 
 @pytest.mark.parametrize("panel", PANELS, ids=lambda panel: panel["title"])
 def test_the_panel_has_data(api, panel):
-    quiet = panel["title"] in ("Queue depth", "Loads saved by cohorts", "Dropped saves")
+    quiet = panel["title"] in ("Queue depth", "Loads saved by coalescing", "Dropped saves")
     for target in panel["targets"]:
         found = values(api, target["expr"])
         assert found and all(map(math.isfinite, found))

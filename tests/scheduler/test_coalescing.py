@@ -156,7 +156,7 @@ def test_requests_of_different_adapters_do_not_coalesce():
 
 def test_without_a_gpu_cache_a_follower_gets_the_prefill_through_dram():
     engine = Engine(prefix_caching=False)
-    leader, follower = engine.start("abcdef", store_tokens=3 * BLOCK), engine.add("abcx")
+    leader, follower = engine.start("abcdef", max_save_tokens=3 * BLOCK), engine.add("abcx")
     assert engine.hit("wxyz") == 0
     assert engine.hit("abcd") == 0  # the leader will not store that much
     assert engine.admit(follower) == WaitForPrefill(leader, 3 * BLOCK)

@@ -55,7 +55,7 @@ def test_a_window_is_saved_at_the_answer_s_end_and_not_before():
 
 def test_a_window_is_saved_at_a_request_s_limit():
     engine = Engine(sliding_window(2))
-    engine.compute(engine.start("abcdefgh", store_tokens=4 * BLOCK))
+    engine.compute(engine.start("abcdefgh", max_save_tokens=4 * BLOCK))
     engine.step()
     assert engine.saved == ["abcd", "CD"]
 
@@ -131,7 +131,7 @@ def save_state(engine, request, tokens):
 
 def test_a_state_is_saved_only_where_vllm_has_left_one():
     engine = Engine(recurrent(2))
-    request = engine.start("abcdefgh", store_tokens=4 * BLOCK)
+    request = engine.start("abcdefgh", max_save_tokens=4 * BLOCK)
     engine.compute(request)
     save_state(engine, request, 2 * BLOCK)
     save_state(engine, request, 4 * BLOCK)
@@ -158,7 +158,7 @@ def test_a_recurrent_model_s_hit_ends_at_its_last_state():
     [
         (2 * BLOCK + 1, {}),
         (5 * BLOCK, {}),
-        (3 * BLOCK, {"store_tokens": 3 * BLOCK - 1}),
+        (3 * BLOCK, {"max_save_tokens": 3 * BLOCK - 1}),
         (3 * BLOCK, {"lora_id": 1, "may_load": False}),
     ],
     ids=["inside a block", "no hash", "past the limit", "unknown adapter"],

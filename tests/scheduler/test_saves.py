@@ -48,7 +48,7 @@ def test_a_block_without_a_hash_is_not_saved():
 
 def test_a_request_s_limit_ends_its_last_extent():
     engine = Engine()
-    request = engine.start("abcdefgh", store_tokens=2 * BLOCK + 1)
+    request = engine.start("abcdefgh", max_save_tokens=2 * BLOCK + 1)
     engine.compute(request, 5)
     assert saved_after_step(engine) == ["ab"]
 

@@ -11,7 +11,7 @@ from strata_vllm import connector
 from strata_vllm.cache.extent import ABSENT, DISK, DRAM, READABLE
 from strata_vllm.cache.manager import DramFill, FileWrite
 from strata_vllm.config import parse_settings
-from strata_vllm.scheduler import cohorts, planner
+from strata_vllm.scheduler import coalescing, planner
 from strata_vllm.scheduler.loads import PendingLoad
 from strata_vllm.scheduler.request import LOADING
 from strata_vllm.scheduler.save_queue import PendingSave
@@ -21,7 +21,7 @@ from tests.simulation.model import BLOCK
 
 def install(patch, clock):
     patch.setattr(adapter, "Planner", functools.partial(planner.Planner, clock=clock))
-    patch.setattr(cohorts, "LEAST_SHARED_TOKENS", 2 * BLOCK)
+    patch.setattr(coalescing, "LEAST_SHARED_TOKENS", 2 * BLOCK)
     patch.setattr(connector, "parse_settings", _parse_tiny_sizes)
 
 

@@ -1,7 +1,7 @@
 """Ranks eviction groups by how soon others of their class and age were used again.
 
 Age counts requests and not seconds, so neither load nor an idle night changes a rank. A cell is
-a class and an age bucket. Evicted prompts are followed too, or only what was kept would teach.
+a class and an age bucket. Evicted prompts stay as ghost entries, to avoid survivorship bias.
 The order is LRU's except while the learned one is doing better.
 """
 
@@ -28,7 +28,8 @@ _SHARED = (len(_TURN_EDGES) + 1) * _SIZES
 _QUEUED, _FOUND, _CLASSES = _SHARED + 1, _SHARED + 2, _SHARED + 3
 # A prompt that starts like this many others is a branch from a common prefix, not a next turn.
 _BRANCH_USES = 4
-# A request that has let this many pass was aborted, or its turn is too far off to hold room.
+# A queued request's extents are evicted last, until this many other requests have been admitted.
+# By then it was aborted, or is too far back in the queue.
 _QUEUE_REQUESTS = 32
 
 _AGES = len(AGE_ENDS)
@@ -53,8 +54,8 @@ class LearnedOrder(LruOrder):
         self._cells: list[list[dict[EvictionGroup, None]]] = [
             [{} for _ in range(_CLASSES * _AGES)] for _ in Tier
         ]
-        # By cell: the tokens in it, those times the requests that they sat through, and those
-        # reused, before and since the last fit.
+        # By cell: the tokens now in it, their exposure in tokens x requests, the tokens reused
+        # up to the last fit, and the tokens reused since.
         self._waiting, self._exposed, self._reused, self._just_reused = np.zeros(
             (4, _CLASSES * _AGES)
         )

@@ -14,8 +14,9 @@ _SECOND_COPY = 64
 # An extent is hot once it has this many times the uses of what the disk is evicting. It then gets
 # a file in any case, so that replicas can hit it and a crash does not lose it.
 _HOT_HITS = 2
-# This share of DRAM, or two steps' blocks, is kept free or already written, so that no save waits
-# for a write. Those are second copies, so they take at most this share of both tiers.
+# Some DRAM is kept free or already written to disk, so that no save waits for a write: this share
+# of DRAM or two steps' blocks, whichever is more. It is capped at half of DRAM, and at this share
+# of both tiers together, since written blocks take room in both.
 _READY_SHARE = 1 / 64
 _HISTORY_BYTES_PER_BLOCK = 40
 _LEAST_HISTORY_BYTES = 16 << 20

@@ -1,4 +1,4 @@
-"""Merges the cold prefills that vLLM would repeat.
+"""Coalesces requests: one waits for a prefix that another is computing, and does not repeat it.
 
 vLLM repeats one when it cuts a prefill short to admit others, has no prefix cache, or keeps no
 window or state where two prompts fork.
@@ -32,7 +32,7 @@ def will_supply(engine: EngineConfig, wait: WaitForPrefill) -> bool:
         return False
     if engine.prefix_caching:
         return leader.computed_tokens < shared
-    return leader.store_tokens >= shared  # through DRAM, once its prefill has ended
+    return leader.max_save_tokens >= shared  # through DRAM, once its prefill has ended
 
 
 def next_fork(
