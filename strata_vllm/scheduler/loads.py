@@ -88,7 +88,7 @@ class Loads:
         return load.in_flight and load.request.may_split and not load.had_helper
 
     def fits_in_step(self, match: Match, tokens: int, alone: bool) -> bool:
-        """Whether this step's compute, with the request's `tokens`, would hide a layer-wise load."""
+        """Whether this step's compute, with the request's own, would hide a layer-wise load."""
         if (seconds := self._costs.load_seconds(match.spans)) is None:
             return False
         compute_s = self._costs.step_seconds(self._step_with(match.tokens, tokens))

@@ -33,6 +33,10 @@ class Helper:
     chunk_tokens: int = 0
     goal_tokens: int = 0
 
+    def stop_tokens(self, start: int, engine: EngineConfig) -> int:
+        """How far it may get in the next step, if it has KV for `start` tokens."""
+        return max(start, min(self.goal_tokens, engine.align(start + self.chunk_tokens)))
+
 
 class _Head(NamedTuple):
     """Computing up to `tokens` takes the GPU some time, and saves the drive some."""

@@ -18,12 +18,17 @@ from strata_vllm.protocol import (
     Prefetch,
     Report,
     Save,
+    StepSize,
     TransferTime,
     Write,
     reads_gpu,
 )
 
 _HEADER_BYTES = 4096
+# Attention doubles the cost of a token at this position, as for Llama-3.1-8B.
+_DOUBLING_TOKENS = 26_700
+# A step of fewer tokens takes as long, since it has to read the weights.
+_LEAST_STEP_TOKENS = 230
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,17 @@ class Machine:
     link_rate: float = 50e9
     disk_rate: float = 12e9
     disk_write_rate: float = 8e9
-    # Tokens a second. 0 stands for the default.
+    # Tokens a second at the start of a prompt. 0 stands for the default.
     prefill_rate: float = 0
 
     @property
     def tokens_per_s(self) -> float:
         """By default an 8B model on a current GPU, and slower as a model's KV is larger."""
         return self.prefill_rate or 50_000 * min(1, 131_072 / self.token_bytes)
+
+    def step_seconds(self, size: StepSize) -> float:
+        dense = max(size.tokens, _LEAST_STEP_TOKENS) if size.tokens else 0
+        return (dense + size.pairs / _DOUBLING_TOKENS) / self.tokens_per_s
 
 
 class Gpu:
@@ -79,11 +88,24 @@ class Gpu:
     def unpin(self, blocks: list[int]) -> None:
         self.held -= len(blocks)
 
+    def replace(self, request_id: str, group: int, first: int, blocks: list[int]) -> None:
+        """The request holds as many blocks as before."""
+
     def evict_all(self) -> None:
         self._cache.clear()
 
     def isolate(self, request_id: str) -> None:
         raise NotImplementedError("a trace has no erasures")
+
+
+@dataclass(slots=True, eq=False)
+class _Running:
+    job: Job
+    # By route, its bytes and when they will have moved.
+    sizes: dict[Direction, int]
+    ends: dict[Direction, float]
+    # The bytes from disk that earlier reports have counted.
+    reported_bytes: int = 0
 
 
 class Workers:
@@ -102,42 +124,53 @@ class Workers:
             Direction.DISK_WRITE: machine.disk_write_rate,
         }
         self._free_at = dict.fromkeys(self._rates, 0.0)
-        self._running: list[tuple[float, int, Job, dict[Direction, int]]] = []
+        self._running: dict[int, _Running] = {}
+        # When each job ends, soonest first.
+        self._ends: list[tuple[float, int]] = []
+        # The jobs that read from disk, in the drive's order.
+        self._reads: dict[int, _Running] = {}
         # When the jobs that a request waits for will end.
         self.awaited: dict[int, float] = {}
 
     @property
     def next_answer_at(self) -> float:
-        return self._running[0][0] if self._running else inf
+        return self._ends[0][0] if self._ends else inf
 
     def run(self, plan: Plan, now: float, compute_s: float) -> float:
         """Starts the plan's jobs. Returns when its step ends, which layer-wise loads delay."""
         step_end = now + compute_s
+        for job_id, needed in plan.trims.items():
+            self._trim(job_id, needed, now)
         for job in plan.jobs:
-            routes = _routes(job)
+            sizes = {route: blocks * self._block_bytes for route, blocks in _routes(job).items()}
+            running = self._running[job.id] = _Running(job, sizes, {})
             # Loads are planned first, and what the step computes can be saved only after it.
-            done = start = step_end if reads_gpu(job) else now
-            for route, blocks in routes.items():
-                seconds = blocks * self._block_bytes / self._rates[route]
-                self._free_at[route] = max(self._free_at[route], start) + seconds
-                done = max(done, self._free_at[route])
+            start = step_end if reads_gpu(job) else now
+            for route, size in sizes.items():
+                self._free_at[route] = max(self._free_at[route], start) + size / self._rates[route]
+                running.ends[route] = self._free_at[route]
+            if Direction.DISK_READ in sizes:
+                self._reads[job.id] = running
+            done = max(running.ends.values(), default=start)
             if isinstance(job, Load) and job.layerwise:
                 step_end = max(step_end, done)
             if isinstance(job, Load | PollWorkers):
                 self.awaited[job.id] = done
-            heapq.heappush(self._running, (done, job.id, job, routes))
+            heapq.heappush(self._ends, (done, job.id))
         return step_end
 
     def report(self, now: float) -> tuple[Report, list[str]]:
         """The jobs that have ended by now, and the requests whose background loads they are."""
         report, loaded = Report(), []
+        self._report_reads(report, now)
         while self.next_answer_at <= now:
-            _, _, job, routes = heapq.heappop(self._running)
+            running = self._running.pop(heapq.heappop(self._ends)[1])
+            job = running.job
             report.results.append(JobResult(job.id))
             self.awaited.pop(job.id, None)
-            for route, blocks in routes.items():
-                size = blocks * self._block_bytes
-                report.transfers.append(TransferTime(route, size, size / self._rates[route]))
+            for route, size in running.sizes.items():
+                if route is not Direction.DISK_READ:
+                    report.transfers.append(TransferTime(route, size, size / self._rates[route]))
             if isinstance(job, Write):
                 keys, size = b"".join(job.keys), len(job.keys[0])
                 report.file_events.append(
@@ -146,6 +179,35 @@ class Workers:
             elif isinstance(job, Load) and not job.layerwise:
                 loaded.append(job.request_id)
         return report, loaded
+
+    def _report_reads(self, report: Report, now: float) -> None:
+        route, rate = Direction.DISK_READ, self._rates[Direction.DISK_READ]
+        while running := next(iter(self._reads.values()), None):
+            left = round(max(0, running.ends[route] - now) * rate)
+            if (size := running.sizes[route] - left - running.reported_bytes) > 0:
+                running.reported_bytes += size
+                report.transfers.append(TransferTime(route, size, size / rate))
+                report.read_bytes[running.job.id] = running.reported_bytes
+            if running.ends[route] > now:
+                return
+            del self._reads[running.job.id]
+
+    def _trim(self, job_id: int, needed: int, now: float) -> None:
+        """Shortens a load's turn on the drive, and moves up the reads behind it."""
+        route, rate = Direction.DISK_READ, self._rates[Direction.DISK_READ]
+        if not (load := self._reads.get(job_id)) or not isinstance(load.job, Load):
+            return
+        size = sum(len(read.targets) for read in load.job.reads[:needed]) * self._block_bytes
+        saved_s = min((load.sizes[route] - size) / rate, max(0, load.ends[route] - now))
+        load.sizes[route] -= round(saved_s * rate)
+        self._free_at[route] -= saved_s
+        ends = {job: done for done, job in self._ends}
+        for later in (running for job, running in self._reads.items() if job >= job_id):
+            later.ends[route] -= saved_s
+            ends[later.job.id] = max(later.ends.values())
+            if later.job.id in self.awaited:
+                self.awaited[later.job.id] = ends[later.job.id]
+        self._ends = sorted((done, job) for job, done in ends.items())
 
 
 def _routes(job: Job) -> dict[Direction, int]:

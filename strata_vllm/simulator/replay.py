@@ -10,7 +10,7 @@ import numpy as np
 from strata_vllm.cache.engine import CacheGroup, EngineConfig
 from strata_vllm.cache.policies.lru import LruPolicy
 from strata_vllm.config import Settings
-from strata_vllm.protocol import StepTime
+from strata_vllm.protocol import StepSize, StepTime
 from strata_vllm.scheduler.planner import Planner
 from strata_vllm.scheduler.request import Offer, Request
 from strata_vllm.simulator.machine import Gpu, Machine, Workers
@@ -26,6 +26,7 @@ _LOADS = 8
 # many are put off in a step, and what no request waits for is heard a little late.
 _DEFERRED = 4
 _POLL_S = 0.05
+_EMPTY_STEP_S = 0.001
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Replay:
     def __init__(
         self, trace: Trace, machine: Machine, policy: type[LruPolicy], settings: Settings
     ) -> None:
-        self._trace, self._tokens_per_s = trace, machine.tokens_per_s
+        self._trace, self._machine, self._splits = trace, machine, settings.split_loads
         size = self._block_tokens = trace.block_tokens
         cache_blocks = machine.gpu_size // (machine.token_bytes * size)
         longest = max(len(request.hashes) for request in trace.requests) + 1
@@ -76,6 +77,8 @@ class Replay:
         self._loading: dict[str, Request] = {}
         self._loaded: list[Request] = []
         self._running: deque[Request] = deque()
+        # The start and the stop of each request's tokens in the step being scheduled.
+        self._chunks: list[tuple[int, int]] = []
         self._hits = Counter({"gpu": 0, "dram": 0, "disk": 0})
         self._ttfts: list[float] = []
 
@@ -84,7 +87,9 @@ class Replay:
         while len(self._ttfts) < len(requests) or self.planner.has_work:
             while arrived < len(requests) and requests[arrived].arrival_s <= self._now:
                 _, tokens, hashes = requests[arrived]
-                self._waiting.append(Request(hashes, tokens, id=str(arrived)))
+                self._waiting.append(
+                    Request(hashes, tokens, id=str(arrived), may_split=self._splits)
+                )
                 self.planner.on_new_request(self._waiting[-1])
                 arrived += 1
             before, live = self._now, arrived > len(self._ttfts)
@@ -105,30 +110,41 @@ class Replay:
 
     def _step(self, next_arrival: float) -> None:
         planner, workers = self.planner, self._workers
-        tokens = self._schedule()
-        compute_s = tokens / self._tokens_per_s
+        self._chunks, loading = [], len(self._loading)
+        self._schedule()
+        size = StepSize.of(self._chunks)
+        compute_s = self._machine.step_seconds(size)
         step_end = workers.run(planner.build_plan(), self._now, compute_s)
-        if tokens:
+        if size.tokens:
             self._now = step_end
         else:
             poll = self._now + _POLL_S
             if planner.jobs or not self._waiting:
                 poll = max(poll, workers.next_answer_at)
             event = min(next_arrival, poll, *workers.awaited.values())
+            if len(self._loading) > loading:  # a helper may start in the next step
+                event = min(event, self._now + _EMPTY_STEP_S)
             self._now = max(self._now, event) if event < inf else self._now + _POLL_S
         report, loaded = workers.report(self._now)
-        if tokens:
-            report.steps.append(StepTime(tokens, compute_s))
+        if size.tokens:
+            report.steps.append(StepTime(size, compute_s))
         self._loaded += [self._loading.pop(name) for name in loaded]
         while self._running and self._running[0].computed_tokens == self._running[0].prompt_tokens:
             self._finish(self._running.popleft())
         planner.update_from_output(report)
 
-    def _schedule(self) -> int:
-        """Running requests go first, then loaded ones, then the queue. Returns the step's size."""
-        budget = _STEP_TOKENS
+    def _schedule(self) -> None:
+        """Running requests go first, then a helper, then loaded ones, then the queue."""
+        budget, helper = _STEP_TOKENS, self.planner.plan_helper()
         for request in self._running:
             budget -= self._prefill(request, budget)
+        if helper:
+            start = helper.computed_tokens
+            stop = min(helper.stop_tokens(start, self._engine), self._engine.align(start + budget))
+            if stop > start:
+                self._chunks.append((start, stop))
+                self.planner.on_helper_scheduled(stop)
+                budget -= stop - start
         self._loaded.sort(key=lambda request: -int(request.id))
         while budget and self._loaded:
             request = self._loaded.pop()
@@ -144,7 +160,6 @@ class Replay:
             else:
                 budget -= tokens
         self._waiting.extendleft(reversed(deferred))
-        return _STEP_TOKENS - budget
 
     def _fits(self, request: Request) -> bool:
         return len(request.hashes) < self._gpu.num_free_blocks()
@@ -181,6 +196,7 @@ class Replay:
 
     def _prefill(self, request: Request, budget: int) -> int:
         tokens = min(budget, request.prompt_tokens - request.computed_tokens)
+        self._chunks.append((request.computed_tokens, request.computed_tokens + tokens))
         self.planner.on_scheduled(request, request.computed_tokens + tokens)
         if self._engine.prefix_caching:
             self._gpu.cache(request.hashes[: request.computed_tokens // self._block_tokens])

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from strata_vllm.cache.engine import EngineConfig
@@ -19,17 +21,16 @@ from strata_vllm.vllm_compat.patching import call_before
 _CLIP = "_reserve_prefill_lookahead" if backports.NEEDED else "_clip_prefill_chunk_end"
 
 
-def supports_helpers(vllm_config: Any, scheduler: Any) -> bool:
+def supports_helpers(scheduler: Any) -> bool:
     return (
-        scheduler is not None
-        and vllm_config.scheduler_config.scheduler_cls is None
-        and vllm_config.scheduler_config.enable_chunked_prefill
+        type(scheduler) in (Scheduler, AsyncScheduler)
+        and scheduler.scheduler_config.enable_chunked_prefill
         # Other connectors would take the helper for a client's request.
         and not hasattr(scheduler.connector, "sub_connectors")
         and scheduler.aux_output_connector is None
         and scheduler.ec_connector is None
         # There, a step that was scheduled may never be computed.
-        and not vllm_config.parallel_config.enable_fault_tolerance
+        and not scheduler.parallel_config.enable_fault_tolerance
     )
 
 
@@ -86,8 +87,7 @@ class HelperRunner:
 
         def clip_helper(request: Any, computed: int, new_tokens: int) -> int:
             if request is self.request:
-                stop = min(helper.goal_tokens, engine.align(computed + helper.chunk_tokens))
-                new_tokens = min(new_tokens, max(0, stop - computed))
+                new_tokens = min(new_tokens, helper.stop_tokens(computed, engine) - computed)
             return clip(request, computed, new_tokens)
 
         setattr(scheduler, _CLIP, clip_helper)

@@ -73,7 +73,6 @@ class SchedulerAdapter:
         if scheduler and hasattr(scheduler.connector, "sub_connectors"):
             self._engine.has_other_connectors = True
             self._borrowed = BorrowedKv(scheduler.connector, manager.block_pool, self._engine)
-        self._splits = settings.split_loads and supports_helpers(vllm_config, scheduler)
 
     def on_handshake(self, handshakes: Iterable[Handshake]) -> None:
         ranks = sorted(handshakes, key=lambda handshake: handshake.rank)
@@ -82,9 +81,10 @@ class SchedulerAdapter:
             return
         planner = self.planner = Planner(self._settings, self._engine, self._pool, ranks)
         planner.on_new_weights = self._encoder.forget_all
-        if self._splits and planner.has_disk:
+        scheduler = self._engine_state.scheduler
+        if self._settings.split_loads and planner.has_disk and supports_helpers(scheduler):
             self._helper = HelperRunner(
-                self._engine_state.scheduler,
+                scheduler,
                 self._engine,
                 lambda: planner.plan_helper(self._engine_state.paused),
                 planner.splitter.stop,

@@ -21,6 +21,7 @@ from strata_vllm.protocol import (
     Prefetch,
     Report,
     Save,
+    StepSize,
     StepTime,
     TransferTime,
     Write,
@@ -226,7 +227,7 @@ class Engine:
         rates = {Direction.DRAM_READ: link, Direction.DISK_READ: disk}
         self.report(
             transfers=[TransferTime(to, n * self.block_bytes, 1) for to, n in rates.items() if n],
-            steps=[StepTime(8 * BLOCK, 8 / prefill)] if prefill else [],
+            steps=[StepTime(StepSize.of([(0, 8 * BLOCK)]), 8 / prefill)] if prefill else [],
         )
 
     def letters(self, blocks):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from strata_vllm.protocol import StepTime
+from strata_vllm.protocol import StepSize, StepTime
 from strata_vllm.scheduler.request import LOADING, PREFILLING
 from tests.scheduler.engine import BLOCK, Engine
 
@@ -103,5 +103,5 @@ def test_a_step_s_compute_hides_only_so_many_loads():
 
 def test_a_step_s_fixed_cost_hides_a_load():
     engine = busy_engine()
-    engine.report(steps=[StepTime(1, 0.05)])
+    engine.report(steps=[StepTime(StepSize(1), 0.05)])
     assert engine.ask(engine.add("abcd")).layerwise

@@ -54,6 +54,9 @@ class Setup:
     placement: str = "tiered"
     layerwise: str = "auto"
     coalesce: bool = True
+    split_loads: bool = True
+    # Helpers compute random chunks, whatever the cost model says.
+    splits_at_random: bool = False
     token_s: float = 0.001
     fault_tolerance: bool = False
     running_resets: bool = False
@@ -90,7 +93,9 @@ def _changed(original, **values):
 
 def _config(setup, model, root):
     base, _ = _base_config(model)
-    extra = {key: getattr(setup, key) for key in ("placement", "layerwise", "coalesce")}
+    extra = {
+        key: getattr(setup, key) for key in ("placement", "layerwise", "coalesce", "split_loads")
+    }
     extra["dram_size"] = setup.slots * setup.slot_bytes * setup.shards
     extra["disk_size"] = setup.disk_bytes
     if setup.disk_bytes:
@@ -302,7 +307,7 @@ class Engine:
             batch.append(
                 SimpleNamespace(
                     id=request_id,
-                    truth=self.truths[request_id],
+                    truth=self.truths[internals.client_request_id(self, request_id)],
                     tables=[np.array(table) for table in tables],
                     start=request.num_computed_tokens - count,
                     stop=request.num_computed_tokens,

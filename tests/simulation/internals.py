@@ -11,7 +11,7 @@ from strata_vllm import connector
 from strata_vllm.cache.extent import ABSENT, DISK, DRAM, READABLE
 from strata_vllm.cache.manager import DramFill, FileWrite
 from strata_vllm.config import parse_settings
-from strata_vllm.scheduler import coalescing, planner
+from strata_vllm.scheduler import coalescing, loads, planner, split
 from strata_vllm.scheduler.loads import PendingLoad
 from strata_vllm.scheduler.request import LOADING
 from strata_vllm.scheduler.save_queue import PendingSave
@@ -23,6 +23,22 @@ def install(patch, clock):
     patch.setattr(adapter, "Planner", functools.partial(planner.Planner, clock=clock))
     patch.setattr(coalescing, "LEAST_SHARED_TOKENS", 2 * BLOCK)
     patch.setattr(connector, "parse_settings", _parse_tiny_sizes)
+
+
+def split_at_random(patch, rng):
+    def plan_chunk(splitter, helper, readers):
+        helper.goal_tokens = helper.max_tokens
+        helper.chunk_tokens = BLOCK * rng.choice((0, 1, 1, 2, 3, 8))
+        return helper.chunk_tokens and helper.computed_tokens < helper.goal_tokens
+
+    patch.setattr(split.Splitter, "_plan_chunk", plan_chunk)
+    patch.setattr(loads, "_SPLIT_READ_S", 1e-9)
+
+
+def client_request_id(engine, request_id):
+    """A helper computes the KV of the request that it helps."""
+    helper = _planner(engine).splitter.helper
+    return helper.load.request.id if helper and helper.id == request_id else request_id
 
 
 def _parse_tiny_sizes(extra_config):
@@ -65,7 +81,7 @@ def check_conservation(engine):
     assert {e: e.pins for e in extents if e.pins} == dict(pins), "an extent's pin leaks"
     _check_dram(engine, books.cache, extents, fills)
     _check_disk(books.cache.usage, extents, writes)
-    _check_gpu_pins(engine, saves)
+    _check_gpu_pins(engine, saves, loads)
     _check_requests(engine, books)
 
 
@@ -86,21 +102,24 @@ def _check_disk(usage, extents, writes):
     assert [usage.writing_from_dram, usage.writing_from_gpu] == writing, "written bytes leak"
 
 
-def _check_gpu_pins(engine, saves):
-    """A block's references are those of vLLM's requests and of Strata's saves."""
+def _check_gpu_pins(engine, saves, loads):
+    """A block's references are those of vLLM's requests and of Strata's saves and split loads."""
     scheduler, pool = engine.scheduler, engine.pool
     managers = scheduler.kv_cache_manager.coordinator.single_type_managers
     tables = [table for manager in managers for table in manager.req_to_blocks.values()]
     tables += [engine.taken_blocks, *(blocks for _, blocks in scheduler.deferred_frees)]
     holders = Counter(block.block_id for table in tables for block in table if not block.is_null)
     holders.update(block for save in saves for block in save.blocks)
+    holders.update(block for load in loads for head in load.head.values() for block in head)
     assert all(pool.blocks[b].ref_cnt == n for b, n in holders.items()), "a GPU pin leaks"
     assert pool.get_num_free_blocks() == len(pool.blocks) - 1 - len(holders), "GPU blocks leak"
 
 
 def _check_requests(engine, books):
     unfinished = {id for id, r in engine.scheduler.requests.items() if not r.is_finished()}
-    assert {request.id for request in books.requests} == unfinished, "a request leaks"
+    helpers = {id for id in unfinished if id.startswith("strata-helper")}
+    assert len(helpers) <= 1, "a helper leaks"
+    assert {request.id for request in books.requests} == unfinished - helpers, "a request leaks"
     assert set(books.requests[LOADING]) == set(books._loads._background), "a load leaks"
     for request in books.requests:
         status = engine.scheduler.requests[request.id].status
@@ -113,6 +132,7 @@ def check_idle(engine):
     books = _planner(engine)
     cache, loads, saves, prefetcher = books.cache, books._loads, books.save_queue, books.prefetcher
     assert not (books.jobs or books.requests or engine.connector._scheduler.requests)
+    assert not (books.splitter.helper or engine.scheduler.requests), "a helper leaks"
     assert not (loads._spans or any(loads._held_blocks.values())), "a load leaks"
     assert not (saves.unverified or saves._direct_writes or saves.blocks_bound_for_dram)
     assert not (prefetcher.queue or prefetcher._pinned or prefetcher._reading_bytes)

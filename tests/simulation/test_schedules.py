@@ -44,6 +44,7 @@ def test_no_schedule_gives_a_wrong_page_a_hang_or_a_leak(llama):
     for met in [
         ("hit_tokens", "dram"),
         ("hit_tokens", "disk"),
+        ("split_tokens", ""),
         ("coalesced_requests", ""),
         ("preempted", ""),
         ("aborted", "WAITING_FOR_REMOTE_KVS"),
@@ -98,9 +99,9 @@ def a_failed_save_keeps_its_slots(patch):
 def a_load_keeps_its_pins(patch):
     complete = Loads.complete
 
-    def keep_pins(self, load):
+    def keep_pins(self, load, ok):
         self._cache.pin(load.offer.match.spans[0].extent)
-        return complete(self, load)
+        return complete(self, load, ok)
 
     patch.setattr(Loads, "complete", keep_pins)
 

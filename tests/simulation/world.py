@@ -28,6 +28,8 @@ class World:
         self.runtime.install(patch)
         self.disk = FaultyDisk(self.runtime, root, setup.shards, patch)
         internals.install(patch, clock=lambda: self.runtime.now)
+        if setup.splits_at_random:
+            internals.split_at_random(patch, rng)
         self.seen, self._histories = Counter(), []
         # Until a file is damaged or erased, or the disk comes near its budget.
         self._keeps_every_file = True
@@ -207,6 +209,7 @@ def random_setup(rng):
         token_s=rng.choice((1e-5, 1e-3, 1e-3)),
         replicas=replicas,
         destroys_files=rng.random() < (0.2 if extent_bytes == sizes[-1] else 0.8),
+        splits_at_random=rng.random() < 0.7,
     )
 
 
