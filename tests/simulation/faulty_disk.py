@@ -29,6 +29,8 @@ class Fault(NamedTuple):
 
 
 SLOW = Fault(TRANSFERS, delay_s=0.3)
+# Long enough for a helper to overtake some.
+SLOW_READS = Fault(("read",), delay_s=0.02)
 HUNG = Fault(TRANSFERS, delay_s=25)
 FAILING = Fault(TRANSFERS, error=errno.EIO)
 FULL = Fault(("write",), error=errno.ENOSPC)

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from itertools import chain
+from itertools import chain, pairwise
 
 import msgspec
 from vllm.v1.request import RequestStatus
@@ -31,8 +31,12 @@ def split_at_random(patch, rng):
         helper.chunk_tokens = BLOCK * rng.choice((0, 1, 1, 2, 3, 8))
         return helper.chunk_tokens and helper.computed_tokens < helper.goal_tokens
 
+    def cut(_, group, first, stop, splits):
+        starts = range(first, stop, rng.choice((1, 2, 5)) if splits else 1 << 20)
+        return list(pairwise([*starts, stop]))
+
     patch.setattr(split.Splitter, "_plan_chunk", plan_chunk)
-    patch.setattr(loads, "_SPLIT_READ_S", 1e-9)
+    patch.setattr(loads.Loads, "_cut", cut)
 
 
 def client_request_id(engine, request_id):

@@ -12,7 +12,7 @@ import pytest
 from strata_vllm.storage.folder import FOLDER_OVERHEAD_BYTES
 from tests.simulation import internals
 from tests.simulation.engine import Engine, Setup
-from tests.simulation.faulty_disk import FaultyDisk
+from tests.simulation.faulty_disk import SLOW_READS, FaultyDisk
 from tests.simulation.model import SHAPES
 from tests.simulation.runtime import Runtime
 
@@ -28,8 +28,9 @@ class World:
         self.runtime.install(patch)
         self.disk = FaultyDisk(self.runtime, root, setup.shards, patch)
         internals.install(patch, clock=lambda: self.runtime.now)
+        self.split_at_random = functools.partial(internals.split_at_random, patch, rng)
         if setup.splits_at_random:
-            internals.split_at_random(patch, rng)
+            self.split_at_random()
         self.seen, self._histories = Counter(), []
         # Until a file is damaged or erased, or the disk comes near its budget.
         self._keeps_every_file = True
@@ -150,6 +151,8 @@ class World:
         rng, destroys_files = self.rng, self.setup.destroys_files
         if self.setup.disk_bytes:
             self.disk.pick_fault()
+            if self.setup.splits_at_random and not self.disk.fault and rng.random() < 0.5:
+                self.disk.fault = SLOW_READS
             if destroys_files and rng.random() < 0.25:
                 self.disk.damage()
                 self._keeps_every_file = False
