@@ -38,7 +38,8 @@ def settle(server: Server) -> None:
 class FaultyServer(Server):
     """Strata on `folder`, whose disk does as `fault` says: slow SECONDS, hung, failing or full.
 
-    With the fault "long steps" the disk is healthy, and each step takes long on any device.
+    "rate BYTES_PER_S" paces it, and ", split HEAD CHUNK" after that fixes the tokens that a helper
+    computes. With the fault "long steps" the disk is healthy, and each step takes long.
     """
 
     def __init__(

@@ -25,8 +25,6 @@ from strata_vllm.protocol import (
 )
 
 _HEADER_BYTES = 4096
-# Attention doubles the cost of a token at this position, as for Llama-3.1-8B.
-_DOUBLING_TOKENS = 26_700
 # A step of fewer tokens takes as long, since it has to read the weights.
 _LEAST_STEP_TOKENS = 230
 
@@ -41,7 +39,7 @@ class Machine:
     link_rate: float = 50e9
     disk_rate: float = 12e9
     disk_write_rate: float = 8e9
-    # Tokens a second at the start of a prompt. 0 stands for the default.
+    # Tokens a second. 0 stands for the default.
     prefill_rate: float = 0
 
     @property
@@ -50,8 +48,7 @@ class Machine:
         return self.prefill_rate or 50_000 * min(1, 131_072 / self.token_bytes)
 
     def step_seconds(self, size: StepSize) -> float:
-        dense = max(size.tokens, _LEAST_STEP_TOKENS) if size.tokens else 0
-        return (dense + size.pairs / _DOUBLING_TOKENS) / self.tokens_per_s
+        return max(size.tokens, _LEAST_STEP_TOKENS) / self.tokens_per_s if size.tokens else 0
 
 
 class Gpu:

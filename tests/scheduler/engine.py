@@ -57,7 +57,7 @@ class Gpu:
         # Each block's request, cache group and position. Block 0 is vLLM's null block.
         self.places = [None]
         self.missing, self.cached, self.isolated = set(), set(), set()
-        self.pins, self.emptied = Counter(), False
+        self.pins, self.emptied, self.replaced = Counter(), False, {}
 
     def blocks(self, request_id, group, first, stop):
         places = [(request_id, group, position) for position in range(first, stop)]
@@ -79,6 +79,9 @@ class Gpu:
     def unpin(self, blocks):
         assert Counter(blocks) <= self.pins
         self.pins -= Counter(blocks)
+
+    def replace(self, request_id, group, first, blocks):
+        self.replaced[request_id, group, first] = [self.places[block] for block in blocks]
 
     def evict_all(self):
         self.emptied = True

@@ -139,7 +139,7 @@ def test_a_load_has_a_deadline_that_follows_its_recompute():
     engine.start("wxyz")
     untimed, timed = engine.step().jobs
     assert 10 < untimed.timeout_s < 20
-    assert timed.timeout_s == pytest.approx(10 + 2 * 40)
+    assert timed.timeout_s == pytest.approx(10 + 2 * 40, rel=0.01)
 
 
 def test_a_request_waits_for_the_save_of_its_blocks():

@@ -14,6 +14,16 @@ def test_a_slow_disk_leaves_only_the_hit_in_dram(disk, hit):
     assert engine.hit("abcdefghijkl") == hit
 
 
+@pytest.mark.parametrize(("gpu_is_busy", "hit"), [(False, 0), (True, 4)])
+def test_a_hit_is_recomputed_if_the_drive_s_queue_is_longer_than_the_gpu_s(gpu_is_busy, hit):
+    engine = Engine(layerwise="never").with_files("abcd", "mnopqrst")
+    engine.measure(disk=20, prefill=10)
+    engine.start("mnopqrst")
+    if gpu_is_busy:
+        engine.start("wxyz")
+    assert engine.hit("abcd") == hit
+
+
 def test_a_slow_disk_is_read_for_a_short_gap_before_much_in_dram():
     engine = Engine().with_files("abcd")
     engine.serve("abcdefghijkl", local=4)

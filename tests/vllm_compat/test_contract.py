@@ -44,6 +44,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
 from strata_vllm.vllm_compat import backports
+from strata_vllm.vllm_compat.block_pool import VllmPool
 from strata_vllm.vllm_compat.engine import EngineState, model_runner, recompute_failed_loads
 from strata_vllm.vllm_compat.patching import call_after, call_before, callers, find_caller
 from tests.vllm_compat.caches import attention, group
@@ -143,6 +144,42 @@ def cached_blocks(scheduler):
 
 
 # The scheduler
+
+
+def test_a_request_s_chunk_can_be_clipped_and_its_lookup_left_out_of_the_hit_rate(scheduler):
+    name = "_reserve_prefill_lookahead" if backports.NEEDED else "_clip_prefill_chunk_end"
+    request, most = add(scheduler), iter((0, BLOCK, 0, 2 * BLOCK))
+    request.num_preemptions = 1
+    setattr(scheduler, name, lambda request, computed, new: min(new, next(most)))
+    steps = []
+    call_before(scheduler, "schedule", lambda: steps.append(request.num_computed_tokens))
+
+    for _ in range(4):
+        scheduler.schedule()
+
+    assert [*steps, request.num_computed_tokens] == [0, 0, BLOCK, BLOCK, 3 * BLOCK]
+    assert len(cached_blocks(scheduler)) == 3
+    assert scheduler.aux_output_connector is scheduler.ec_connector is None
+    assert "request.num_preemptions > 0" in source(
+        scheduler.kv_cache_manager.record_prefix_cache_stats
+    )
+
+
+def test_a_loading_request_runs_on_the_blocks_that_its_table_has_when_its_load_ends(scheduler):
+    computed = add(scheduler)
+    scheduler.schedule()
+    loading = new_request("b")
+    scheduler.add_request(loading)
+    scheduler.connector.offer = 4 * BLOCK, True
+    output = scheduler.schedule()
+    head = block_ids(scheduler, computed)[:2]
+
+    VllmPool(scheduler.kv_cache_manager, {}).replace("b", 0, 0, head)
+    finish(scheduler, output, finished_recving={"b"})
+
+    (sent,) = scheduler.schedule().scheduled_new_reqs
+    assert (sent.block_ids[0][:2], sent.num_computed_tokens) == (head, 4 * BLOCK)
+    assert set(sent.block_ids[0][:4]) <= cached_blocks(scheduler)
 
 
 def test_the_connector_finds_its_scheduler_and_sets_the_failure_policy_in_time(scheduler):

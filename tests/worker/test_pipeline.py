@@ -13,7 +13,7 @@ from harness.rig import Rig, load, moved, reads_of, save
 from harness.strata import wait_until
 from strata_vllm.config import MIB, Settings
 from strata_vllm.device.cpu import CpuDevice, CpuStream
-from strata_vllm.protocol import Copy, Direction
+from strata_vllm.protocol import Copy, Direction, Plan
 from strata_vllm.worker.extent_reader import ExtentReader
 from tests.worker.test_worker import KIB, fill, pages, succeeded
 
@@ -104,6 +104,27 @@ def test_a_step_s_loads_from_disk_move_together_layer_by_layer(gpu, fetches, tmp
             rig.run(*(load(reads=reads_of(writes, t), layerwise=True) for t in targets))
         )
     assert [layer for _, layer in fetches.chunks] == sorted([*range(6)] * 3)
+
+
+@pytest.mark.parametrize("chunks_read", [0, 5, 6])
+def test_a_trimmed_load_ends_without_its_last_reads(gpu, fetches, tmp_path, chunks_read):
+    """Its pieces that wait to be batched with later ones must go on, though none will come."""
+    with on_disk(tmp_path, 6, 16, staging_size="2MiB") as rig:
+        expected = fill(rig, [0, 1, 2, 3])
+        rig.run(*(writes := rig.writes([0, 1, 2, 3])))
+        targets = [list(range(first, first + 4)) for first in (4, 8, 12)]
+        turns = threading.Semaphore(chunks_read)
+        fetches.gate = SimpleNamespace(wait=lambda timeout_s: turns.acquire(timeout=timeout_s))
+        rig.start(job := load(reads=[read for t in targets for read in reads_of(writes, t)]))
+        wait_until(lambda: len(fetches.chunks) == chunks_read + 1)
+        wait_until(lambda: rig.worker.report().read_bytes == {job.id: chunks_read * MIB})
+
+        rig.worker.begin(Plan(trims={job.id: 1}))
+        turns.release(100)
+
+        assert succeeded(rig.finish())
+        assert pages(rig, targets[0]) == expected
+        assert len(fetches.chunks) == max(6, chunks_read + 1)
 
 
 @pytest.mark.parametrize("job", ["load", "save"])
