@@ -3,7 +3,7 @@
 import hashlib
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from benchmarks.serving.deployment import Round
 # Above these shares of the machine's cores, threads wait for a core that a real host would have.
 _MOST_OWN_CPU = 0.75
 _MOST_OTHER_CPU = 0.1
+# Longer labels are numbered, so that they fit a plot's legend.
+_LONGEST_LABEL = 30
 _METHOD = [
     "Emulated: the real vLLM and connectors, on a modelled GPU, link and drive. The KV of every "
     "hit was checked. docs/scale-model.md has the method and what it leaves out.",
@@ -74,7 +76,10 @@ def load_parts(folder: Path) -> list[Part]:
 
 def write_report(name: str, parts: Sequence[Part], folder: Path) -> None:
     """A row for each workload and system, and a timeline for each workload."""
-    rows, notes = [], list(_METHOD)
+    long = dict.fromkeys(part.system for part in parts if len(part.system) > _LONGEST_LABEL)
+    short = {label: f"{name_of(label)}:#{number}" for number, label in enumerate(long, 1)}
+    parts = [replace(part, system=short.get(part.system, part.system)) for part in parts]
+    rows, notes = [], [*(f"{new} is `{label}`" for label, new in short.items()), *_METHOD]
     cases = sorted({(part.workload, part.conditions) for part in parts})
     for workload, conditions in cases:
         own = [p for p in parts if (p.workload, p.conditions) == (workload, conditions)]
