@@ -94,6 +94,8 @@ def _workloads(options: argparse.Namespace, seeds: range) -> dict[str, Workload]
     host = Host(**{field.name: getattr(options, field.name) for field in fields(Host)})
     if tokens_in(host.gpu_gib) <= MAX_TOKENS:
         raise ValueError(f"--gpu-gib must hold more than {MAX_TOKENS} tokens, which take 16 GiB")
+    if not 0 <= host.disk_gib < math.inf:
+        raise ValueError("--disk-gib must be 0 or a positive number")
     if not shutil.which("cc"):
         raise ValueError("the pacing needs a C compiler: `apt install gcc`")
     for label in options.systems or ():
