@@ -40,8 +40,7 @@ def main() -> None:
             turn = run % len(options.systems)
             order = options.systems[turn:] + options.systems[:turn]
             for group in _by_server(options.workloads):
-                # A GPU has room for one server at a time.
-                for systems in [[system] for system in order] if has_gpu() else [order]:
+                for systems in [order] if options.side_by_side else [[s] for s in order]:
                     try:
                         _run(group, systems, run, options)
                     except Exception:  # The other parts are still worth having.
@@ -66,6 +65,12 @@ def _parse() -> argparse.Namespace:
     )
     add("--chat-trace", type=Path, help="JSON Lines in Mooncake's format, with 512-token blocks")
     add("--agent-trace", type=Path, help="the same")
+    add(
+        "--side-by-side",
+        action=argparse.BooleanOptionalAction,
+        default=not has_gpu(),
+        help="run all servers at once, in turns. The default unless there is a GPU",
+    )
     add("--repeats", type=int, default=1, help="runs of everything, each on fresh servers")
     add("--first-run", type=int, default=0, help="number of the first, to add to earlier runs")
     add("--out", type=Path, help="default: results/serving/PROFILE")

@@ -65,12 +65,24 @@ def _smoke() -> dict[str, Workload]:
     }
 
 
+def budget(tokens: int, gpu: int, dram: int, disk: int, chunk_tokens: int = 256) -> Budget:
+    """For Llama-3.1-8B, in GiB."""
+    return Budget(_LLAMA_8B, tokens + 512, gpu * GIB, dram * GIB, disk * GIB, chunk_tokens)
+
+
+def _gpu_quick() -> dict[str, Workload]:
+    """A few minutes for each system, on a drive with 50 GiB free."""
+    shared = budget(16384, 9, 10, 44)
+    return {
+        "documents-16k": Documents(shared, 16384, clients=(1, 4), requests=10, repeats=2),
+        "burst": Burst(shared, 16384, requests=16, repeats=4),
+        "unique": Unique(shared, 512, clients=32, requests=64, repeats=3, output_tokens=64),
+        "restore": Restore(budget(32768, 6, 16, 8), (8192, 32768), repeats=5),
+    }
+
+
 def _gpu() -> dict[str, Workload]:
     """The GPU's pool is cut down with the rest, so that a working set fills in minutes."""
-
-    def budget(tokens: int, gpu: int, dram: int, disk: int, chunk_tokens: int = 256) -> Budget:
-        return Budget(_LLAMA_8B, tokens + 512, gpu * GIB, dram * GIB, disk * GIB, chunk_tokens)
-
     short, medium = budget(8192, 6, 10, 50), budget(32768, 9, 11, 52)
     long = budget(131072, 34, 40, 200)
     clients = (1, 2, 4, 8)
@@ -87,4 +99,10 @@ def _gpu() -> dict[str, Workload]:
     }
 
 
-PROFILES = {"small": _small(), "tight": _tight(), "gpu": _gpu(), "smoke": _smoke()}
+PROFILES = {
+    "small": _small(),
+    "tight": _tight(),
+    "gpu": _gpu(),
+    "gpu-quick": _gpu_quick(),
+    "smoke": _smoke(),
+}
