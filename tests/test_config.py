@@ -62,10 +62,11 @@ def test_settings_as_people_type_them(tmp_path, monkeypatch):
         "io": " POSIX",
         "layerwise": "never",
         "coalesce": "False",
+        "Split-Loads": "off",
         "namespace": 2,
     }
     folders = str(tmp_path / "a"), str(tmp_path / "b")
-    expected = 0, folders, 10**12, 4 * MIB, 64 * MIB, "flat", "posix", "never", False, "2"
+    expected = 0, folders, 10**12, 4 * MIB, 64 * MIB, "flat", "posix", "never", False, False, "2"
     assert parse_settings(typed) == Settings(*expected)
 
 

@@ -39,6 +39,11 @@ class Usage:
     # Also if it was cancelled.
     last_write_failed: bool = False
 
+    @property
+    def writes_may_fail(self) -> bool:
+        """No file is evicted meanwhile, since the writes in flight may yet leave their room."""
+        return self.last_write_failed and self.writing_from_dram + self.writing_from_gpu > 0
+
     def free(self, tier: Tier) -> int:
         return self.capacity[tier] - self.used[tier]
 

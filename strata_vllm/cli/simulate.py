@@ -53,7 +53,8 @@ def simulate(
     """Replay a request trace through the scheduler, to see what a cache of some size would do."""
     from strata_vllm.cache.policies.lru import LruPolicy
     from strata_vllm.scheduler.planner import POLICIES
-    from strata_vllm.simulator.machine import Machine
+    from strata_vllm.scheduler.loads import SPLIT_SLOWNESS
+from strata_vllm.simulator.machine import Machine
     from strata_vllm.simulator.sweep import sweep
     from strata_vllm.simulator.trace import TraceError, read_trace
 
@@ -104,8 +105,9 @@ def simulate(
     _print(summary, runs)
     if len(runs) > 1:
         _plot(summary, runs)
-    if any(disk for _, disk in pairs) and machines[0].disk_rate < each * machines[0].tokens_per_s:
-        say("This disk is slower than prefill, so most of its hits are recomputed instead.")
+    is_slow = SPLIT_SLOWNESS * machines[0].disk_rate < each * machines[0].tokens_per_s
+    if is_slow and any(disk for _, disk in pairs):
+        say("This disk is far slower than prefill, so most of its hits are recomputed instead.")
     if any(run["busy"] > 0.9 for run in runs):
         say("The modelled server is overloaded, so TTFT is mostly time in its queue.")
 

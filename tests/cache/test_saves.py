@@ -52,6 +52,17 @@ def test_a_failed_save_leaves_nothing(sizes):
     assert (cache.tiers(prompt), cache.used(), cache.manager.extents) == ("....", (0, 0), {})
 
 
+def test_a_failing_disk_evicts_for_one_write_at_a_time():
+    cache = Cache(0, 3)
+    stored = [cache.serve(fresh(1)) for _ in range(3)]
+    cache.finish(cache.reserve(cache.admit(fresh(1))), ok=False)
+    trial = cache.reserve(cache.admit(fresh(1)))
+    assert cache.reserve(cache.admit(fresh(1))) is None
+    assert cache.tiers(*stored) == ". D D"
+    cache.finish(trial)
+    assert all(cache.reserve(cache.admit(fresh(1))) for _ in range(2))
+
+
 def test_a_failed_write_is_tried_again_at_the_first_hit_after_it():
     cache = Cache(4, 4)
     prompt = cache.serve(fresh(1), writes=False)

@@ -88,6 +88,8 @@ class LruPolicy:
             if (candidate := next(candidates, None)) is None:
                 return None
             tier, victim = candidate
+            if tier is DISK and self._usage.writes_may_fail:
+                return None
             if not (victim.pins or victim is extent or _precedes(victim, extent, request)):
                 victims.append(candidate)
                 missing[tier] -= victim.held_bytes(tier)
