@@ -302,6 +302,26 @@ def test_a_hybrid_s_next_turn_hits_when_the_template_drops_tokens(start, shape, 
     assert world.serve(first_turn[:-4] + prompt(60, 1)) == {"dram": 144}
 
 
+@pytest.mark.parametrize(
+    "setup",
+    [{}, {"overlap": False}, {"step_tokens": 64}, {"chunk_tokens": 48}, {"slots": 0}],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", ["window", "mamba"])
+def test_every_turn_of_a_hybrid_hits_when_the_template_drops_tokens(start, shape, setup):
+    """Later turns start from a load, and the first leaves another's prompt, so it owes two."""
+    world, system_prompt = start(shape=shape, **setup), prompt(64, 9)
+    world.serve(system_prompt + prompt(40, 8))
+    turn = system_prompt + prompt(97)
+    world.serve(turn, 20)
+    for seed, hit in enumerate([144, 208, 272, 336], 1):
+        if seed % 2 == 0:
+            world.restart()
+        turn = turn[:-4] + prompt(68, seed)
+        assert sum(world.serve(turn, 20).values()) == hit
+    assert sum(world.serve(system_prompt + prompt(40, 7)).values()) == 64
+
+
 def loads_in_the_background(world, tokens):
     before = world.count("hit_tokens", "dram") + world.count("hit_tokens", "disk")
     assert world.engine.scheduler.reset_prefix_cache()

@@ -1,10 +1,12 @@
 """Random schedules.
 
-STRATA_SCHEDULES=100000 runs the full set, and STRATA_SCHEDULES=50000:100000 its second half.
+STRATA_SCHEDULES=100000 runs the full set, and STRATA_SCHEDULES=50000:100000 its second half. The
+number holds for one engine and for several alike.
 """
 
 import contextlib
 import os
+import random
 from collections import Counter
 
 import pytest
@@ -28,16 +30,19 @@ from strata_vllm.worker.transfer import Transfer
 from strata_vllm.worker.worker import Worker
 from tests.simulation.engine import Setup
 from tests.simulation.late_device import LateDevice
-from tests.simulation.world import SCHEDULES_PER_SEED, open_world, run_seed
+from tests.simulation.world import SCHEDULES_PER_SEED, open_world, random_setup, run_seed
 
-SCHEDULES = os.environ.get("STRATA_SCHEDULES", "1500")
+SCHEDULES = os.environ.get("STRATA_SCHEDULES", "750")
 SEEDS = range(*(int(bound) // SCHEDULES_PER_SEED for bound in SCHEDULES.split(":")))
 # Most hits come from disk, within the step, into a pool that is always short of blocks.
 HARSH = Setup(gpu_blocks=24, slots=16, disk_bytes=600_000, layerwise="always", max_requests=2)
 
 
-def test_no_schedule_gives_a_wrong_page_a_hang_or_a_leak(llama):
-    seen = sum((run_seed(llama, seed) for seed in SEEDS), Counter())
+@pytest.mark.parametrize("replicas", [(1,), (2, 2, 3)], ids=["one_engine", "several_engines"])
+def test_no_schedule_gives_a_wrong_page_a_hang_or_a_leak(llama, replicas):
+    seen = Counter()
+    for seed in SEEDS:
+        seen += run_seed(llama, seed, random_setup(random.Random(seed), replicas))
     print(
         {f"{name} {label}".strip(): round(count) for (name, label), count in sorted(seen.items())}
     )

@@ -181,10 +181,10 @@ def _store_at_most(tokens):
     return {"extra_args": {"kv_transfer_params": {"max_offload_tokens": tokens}}}
 
 
-def random_setup(rng):
+def random_setup(rng, replica_choices=(1, 1, 2, 2, 3)):
     shape, ranks = rng.choice([*SHAPES, "full"]), rng.choice((1, 1, 2))
     drives, slots = rng.choice((1, 1, 2)), rng.choice((0, 6, 24, 96, 256))
-    replicas = rng.choice((1, 1, 2, 2, 3))
+    replicas = rng.choice(replica_choices)
     sizes = 400_000, 4_000_000, 40_000_000
     extent_bytes = rng.choice((0, *sizes) if slots and replicas == 1 else sizes)
     return Setup(
