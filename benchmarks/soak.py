@@ -18,7 +18,7 @@ import httpx
 import psutil
 
 from benchmarks import report
-from harness import Completion, Server, ServerError, models
+from harness import Completion, Server, models
 from harness.strata import FaultyServer, count, flip_bit
 
 MIB = 1 << 20
@@ -85,7 +85,10 @@ def client(replica: Replica, expected: list[Any], seed: int, until: float) -> Co
                 seen["hang_ups"] += 1
                 continue
             completion = server.complete(prompt, len(answer.tokens))
-        except (ServerError, httpx.HTTPError, RuntimeError, OSError) as error:
+            if len(completion.tokens) != len(answer.tokens):
+                raise ValueError(f"an answer is cut short: {completion}")
+        except Exception as error:  # a restart closes the HTTP client under its users
+            print(replica.name, repr(error)[:100], file=sys.stderr)
             if replica.restarts == restarts:
                 print(error, file=sys.stderr)
                 seen["failed"] += 1
@@ -103,8 +106,7 @@ def damage_files(folder: Path, until: float) -> Counter[str]:
         time.sleep(3)
         with contextlib.suppress(IndexError, FileNotFoundError):
             path = rng.choice(list(folder.glob("*/*.strata")))
-            # Past the version, since a file that claims a newer one is never removed.
-            offset = rng.randrange(12, max(13, path.stat().st_size))
+            offset = rng.randrange(max(1, path.stat().st_size))
             rng.choice([flip_bit, flip_bit, os.truncate, lambda path, _: path.unlink()])(
                 path, offset
             )
@@ -164,6 +166,8 @@ def sample(replica: Replica, minute: float) -> dict[str, Any] | None:
             "dram_hit_tokens": int(count(server, "hit_tokens", tier="dram")),
             "disk_hit_tokens": int(count(server, "hit_tokens", tier="disk")),
             "faults_met": int(count(server, "errors")),
+            # No injected fault has this cause, so each is an exception in one of Strata's threads.
+            "device_errors": int(count(server, "errors", cause="device")),
         }
     except (psutil.Error, httpx.HTTPError, RuntimeError, OSError):
         if replica.restarts == restarts:
@@ -205,6 +209,8 @@ def soak(
         tasks.append(pool.submit(damage_files, folder, until))
         tasks.append(pool.submit(inject_disk_faults, replicas[0].server, minutes, until))
         tasks.append(pool.submit(restart_servers, replicas, minutes, until))
+        for task in tasks:
+            task.add_done_callback(lambda done: done.result())  # logs an exception at once
         while (now := time.monotonic()) < until:
             peak_bytes = max(peak_bytes, folder_bytes(folder))
             if now > sampled_at + min(45, minutes * 3):
@@ -251,6 +257,8 @@ def main() -> int:
         problems.append("the folder went over disk_size")
     if any(row["dram_mib"] * MIB > DRAM_BYTES for row in samples):
         problems.append("DRAM went over dram_size")
+    if any(row["device_errors"] for row in samples):
+        problems.append("a thread raised")
     for tier in ("dram", "disk"):
         if not any(row[f"{tier}_hit_tokens"] for row in samples):
             problems.append(f"no hit came from {tier}")

@@ -95,10 +95,11 @@ def test_a_dram_hit_on_a_full_disk_keeps_the_file(start):
         mixed_traffic(world.engine, world.rng, 2)
         world.idle_for(0.3)
         had_file = files[seed := world.rng.randrange(4)].exists()
+        world.disk.lost.clear()
         if world.serve(prompt(TOKENS, seed)) == {"dram": STORED} and had_file:
             hits += bool(world.count("evicted_blocks", "disk"))
             world.idle_for(0.3)
-            assert files[seed].exists()
+            assert files[seed] not in world.disk.lost
     assert hits > 20
 
 
