@@ -34,9 +34,14 @@ def fork(server):
     return Case(second, recompute(server, second), JUNCTION)
 
 
-def restore_a_hybrid(row):
+def rewrite(server, stored):
+    """A chat template has dropped PROMPT's last tokens, and with them its last block."""
+    return Case(PROMPT[:-8], recompute(server, PROMPT[:-8]), stored)
+
+
+def restore_a_hybrid(row, *steps):
     with row.serve() as server:
-        cases = store(server), store_a_turn(server), fork(server)
+        cases = [step(server) for step in (store, store_a_turn, fork, *steps)]
         assert_restores(server, "dram", *cases)
     # With DRAM, the first restore would leave the fork's blocks there.
     with row.serve(dram_size=0) as server:
@@ -55,19 +60,20 @@ def sparse_blocks(row):
 def test_window_layers_store_only_where_a_request_may_resume(tmp_path):
     row = Row(models.gemma3(tmp_path / "model"), tmp_path / "disk", CHUNKED)
 
-    restore_a_hybrid(row)
+    restore_a_hybrid(row, partial(rewrite, stored=576))
 
-    # A window is two blocks. The turn has one at its question's end and one at its answer's.
-    prompt, turn, junction, first_fork = [576, 640], [512, 576, 640], [320, 384], [576, 640]
+    # A window is two blocks. The prompt has one before its last tokens and one at its end, and the
+    # turn has one at its question's end and one at its answer's.
+    prompt, turn, junction, first_fork = [512, 576, 640], [512, 576, 640], [320, 384], [576, 640]
     assert sparse_blocks(row) == sorted(prompt + turn + junction + first_fork)
 
 
 def test_recurrent_layers_store_only_where_a_request_may_resume(tmp_path):
     row = Row(models.qwen3_next(tmp_path / "model"), tmp_path / "disk", CHUNKED)
 
-    restore_a_hybrid(row)
+    restore_a_hybrid(row, partial(rewrite, stored=512))
 
-    prompt, turn, junction, first_fork = [640], [512, 640], [384], [640]
+    prompt, turn, junction, first_fork = [512, 640], [512, 640], [384], [640]
     assert sparse_blocks(row) == sorted(prompt + turn + junction + first_fork)
 
 
