@@ -54,7 +54,7 @@ def simulate(
     from strata_vllm.cache.policies.lru import LruPolicy
     from strata_vllm.scheduler.planner import POLICIES
     from strata_vllm.scheduler.loads import SPLIT_SLOWNESS
-from strata_vllm.simulator.machine import Machine
+    from strata_vllm.simulator.machine import Machine
     from strata_vllm.simulator.sweep import sweep
     from strata_vllm.simulator.trace import TraceError, read_trace
 
