@@ -52,8 +52,8 @@ def simulate(
 ) -> None:
     """Replay a request trace through the scheduler, to see what a cache of some size would do."""
     from strata_vllm.cache.policies.lru import LruPolicy
-    from strata_vllm.scheduler.planner import POLICIES
     from strata_vllm.scheduler.loads import SPLIT_SLOWNESS
+    from strata_vllm.scheduler.planner import POLICIES
     from strata_vllm.simulator.machine import Machine
     from strata_vllm.simulator.sweep import sweep
     from strata_vllm.simulator.trace import TraceError, read_trace

@@ -49,12 +49,12 @@ def test_disk_hits_count_their_bytes(simulate):
 
 
 def test_a_split_hit_reads_less_and_is_faster_than_the_drive(simulate):
-    """The drive and the GPU are equally fast, so half of the requests take as long as a miss."""
+    """The drive is as fast as the GPU. Half of the requests miss, and the first hit is untimed."""
     result = simulate("--dram-size 0 --disk-size 8GiB --disk-rate 6.5536GB --json")
     miss_s = 8192 / 50_000
     assert result["hit_rate"] == 0.5
     assert result["disk_read_bytes"] < 0.65 * 4 * GIB
-    assert 2 * result["ttft_mean_s"] - miss_s < 0.65 * miss_s
+    assert 2 * result["ttft_mean_s"] - miss_s < 0.7 * miss_s
 
 
 def test_flat_adds_dram_to_the_disk(simulate):

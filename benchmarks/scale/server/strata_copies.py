@@ -12,7 +12,7 @@ class PacedStream(CpuStream):
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
 
-    def copy(self, pages: Pages, to_gpu: bool, for_step: bool = False) -> None:
+    def copy(self, pages: Pages, to_gpu: bool, layerwise: bool = False) -> None:
         self._stream.enqueue(Work.TO_GPU if to_gpu else Work.FROM_GPU, pages[2].sum())
         self._stream.ledger.copy(*pages)
 
