@@ -1,5 +1,6 @@
-# Each target sets up what it needs, from Python 3.11 or newer and make.
-PYTHON ?= python3
+# Each target sets up what it needs, from make and any python3.
+# The newest Python for which vLLM's torch is built. uv fetches it if it is not installed.
+PYTHON ?= $(file < .python-version)
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 READY := .venv/.installed
@@ -71,8 +72,8 @@ soak: $(READY)
 	$(BIN)/python -m benchmarks.soak
 
 # By uv, since pip can refuse vLLM's pins.
-$(READY): pyproject.toml | $(UV)
-	$(UV) venv --allow-existing --python $(PYTHON) .venv
+$(READY): pyproject.toml .python-version | $(UV)
+	$(UV) venv --clear --python $(PYTHON) .venv
 	$(UV) pip install --python $(BIN)/python --editable '.[gds]' --group dev
 	touch $@
 
@@ -80,12 +81,12 @@ $(PEERS): benchmarks/peers/requirements.txt | $(READY)
 	$(BIN)/python -m benchmarks.peers --uv $(UV)
 	touch $@
 
-$(OLD)/.installed: pyproject.toml | $(UV)
-	$(UV) venv --allow-existing --python $(PYTHON) $(OLD)
+$(OLD)/.installed: pyproject.toml .python-version | $(UV)
+	$(UV) venv --clear --python $(PYTHON) $(OLD)
 	$(UV) pip install --python $(OLD)/bin/python --editable . --group test vllm==$(OLD_VLLM)
 	touch $@
 
 # Distributions ship Python without venv or without pip, but seldom without both.
 $(UV):
-	$(PYTHON) -m venv .tools/uv && .tools/uv/bin/pip install --quiet uv==0.14.0 || \
-	$(PYTHON) -m pip install --quiet --upgrade --target .tools/uv uv==0.14.0
+	python3 -m venv .tools/uv && .tools/uv/bin/pip install --quiet uv==0.14.1 || \
+	python3 -m pip install --quiet --upgrade --target .tools/uv uv==0.14.1

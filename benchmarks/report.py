@@ -76,7 +76,9 @@ def table(rows: Sequence[Row]) -> str:
     lines = [columns, *([_cell(row.get(key)) for key in columns] for row in rows)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    return "\n".join(
+        f"| {' | '.join(map(str.ljust, line, widths, strict=True))} |" for line in lines
+    )
 
 
 def machine() -> dict[str, Any]:

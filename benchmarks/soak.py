@@ -169,7 +169,7 @@ def sample(replica: Replica, minute: float) -> dict[str, Any] | None:
             # No injected fault has this cause, so each is an exception in one of Strata's threads.
             "device_errors": int(count(server, "errors", cause="device")),
         }
-    except (psutil.Error, httpx.HTTPError, RuntimeError, OSError):
+    except psutil.Error, httpx.HTTPError, RuntimeError, OSError:
         if replica.restarts == restarts:
             print(server.log[-20_000:], file=sys.stderr)
             raise

@@ -29,7 +29,7 @@ def _names_a_connector(args: list[str]) -> bool:
         if flag == "--config":
             try:
                 flags += [f"--{key}" for key in yaml.safe_load(Path(value).read_text())]
-            except (OSError, ValueError, TypeError, yaml.YAMLError):
+            except OSError, ValueError, TypeError, yaml.YAMLError:
                 continue  # vLLM says what is wrong with it
     return any(flag.replace("_", "-").startswith(_CONNECTOR_FLAGS) for flag in flags)
 

@@ -60,7 +60,7 @@ class Stats(KVConnectorStats):
     def is_empty(self) -> bool:
         return not self.data
 
-    def aggregate(self, other: KVConnectorStats) -> "Stats":
+    def aggregate(self, other: KVConnectorStats) -> Stats:
         for name, values in other.data.items():
             own = self.data.setdefault(name, {})
             for label, value in values.items():

@@ -133,7 +133,7 @@ class StepSize(NamedTuple):
     pairs: int = 0
 
     @classmethod
-    def of(cls, chunks: Iterable[tuple[int, int]], beside: "StepSize | None" = None) -> "StepSize":
+    def of(cls, chunks: Iterable[tuple[int, int]], beside: StepSize | None = None) -> StepSize:
         """Each chunk is the start and the stop of a request's new tokens."""
         tokens, pairs = beside or (0, 0)
         for start, stop in chunks:
@@ -264,7 +264,7 @@ class Report:
     # By open background load, the bytes that the slowest rank has read from disk so far.
     read_bytes: dict[int, int] = field(default_factory=dict)
 
-    def aggregate(self, other: "Report") -> "Report":
+    def aggregate(self, other: Report) -> Report:
         self.results += other.results
         self.file_events += other.file_events
         self.weights += other.weights

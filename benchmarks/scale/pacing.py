@@ -107,7 +107,7 @@ class Event:
         while (left_s := self.at - time.monotonic()) > 0:
             time.sleep(left_s)
 
-    def elapsed_time(self, end: "Event") -> float:
+    def elapsed_time(self, end: Event) -> float:
         return (end.at - self.at) * 1e3
 
 

@@ -76,7 +76,7 @@ class HashedRequest:
     # Some of its KV comes from another connector, so none of it may reach the disk.
     borrowed: bool = False
     # Set by the cache manager on arrival.
-    eviction_group: "EvictionGroup" = field(init=False)
+    eviction_group: EvictionGroup = field(init=False)
 
     def block_hash(self, group: CacheGroup, block: int) -> bytes:
         return self.hashes[(block + 1) * group.hashes_per_block - 1]

@@ -58,12 +58,12 @@ class EvictionGroup:
     queued: bool = False
     # It holds extents that were found on disk, which can be of any number of prefixes.
     found: bool = False
-    members: tuple[dict["Extent", None], ...] = field(default_factory=lambda: ({}, {}))
+    members: tuple[dict[Extent, None], ...] = field(default_factory=lambda: ({}, {}))
     # The first `shared_tokens` are common to many conversations, and go in the group `shared`.
     # That group's `tail` is this one.
-    shared: "EvictionGroup | None" = None
+    shared: EvictionGroup | None = None
     shared_tokens: int = 0
-    tail: "EvictionGroup | None" = None
+    tail: EvictionGroup | None = None
     # The write gate decides once for the whole group, so that no tail is written without its head.
     worth_writing: bool | None = None
     # For `LearnedOrder`: its index in the table by class and age bucket, its tokens that no later

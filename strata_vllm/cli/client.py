@@ -1,6 +1,6 @@
 """The little of vLLM's HTTP API that `warm` needs."""
 
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 import httpx
 import msgspec
@@ -9,7 +9,6 @@ from strata_vllm.cli.output import Failure
 
 _CONNECT_TIMEOUT_S = 10
 _MOST_ERROR_CHARACTERS = 400
-_Reply = TypeVar("_Reply")
 
 
 class _Model(msgspec.Struct):
@@ -73,7 +72,7 @@ class Client:
         usage = (await self._call("POST", path, _Completion, body)).usage
         return usage.prompt_tokens, (usage.prompt_tokens_details or _Details()).cached_tokens
 
-    async def _call(self, method: str, path: str, kind: type[_Reply], body: Any = None) -> _Reply:
+    async def _call[R](self, method: str, path: str, kind: type[R], body: Any = None) -> R:
         url = self._http.base_url.join(path).copy_with(userinfo=b"")
         try:
             reply = await self._http.request(method, path, json=body)
@@ -95,7 +94,7 @@ class Client:
 def _complaint(reply: httpx.Response) -> str:
     try:
         message = str(reply.json()["error"]["message"])
-    except (ValueError, LookupError, TypeError):
+    except ValueError, LookupError, TypeError:
         message = reply.text
     hint = " For a model with none, use --as completion." if "chat template" in message else ""
     return " ".join(message.split())[:_MOST_ERROR_CHARACTERS] + hint

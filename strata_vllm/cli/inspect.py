@@ -25,7 +25,7 @@ class _Cache:
     model: str = ""
     files: list[ExtentFile] = field(default_factory=list)
     # By group and its tokens a block, the keys' hashes: a large folder has millions.
-    keys: defaultdict[tuple[int, int], "array[int]"] = field(
+    keys: defaultdict[tuple[int, int], array[int]] = field(
         default_factory=lambda: defaultdict(lambda: array("q"))
     )
 

@@ -1,7 +1,6 @@
 """`strata simulate`."""
 
 import re
-import sys
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
@@ -188,17 +187,19 @@ def _plot(summary: dict[str, Any], runs: list[dict[str, Any]]) -> None:
     totals = [run["dram_size"] + run["disk_size"] for run in runs]
     # Evenly spaced, since sizes are usually doubled.
     places = list(range(len(runs)))
-    plotext.clear_figure()
-    for label, marker, rates in (
-        ("ceiling", "-", [summary["ceiling"]] * len(runs)),
-        ("LRU", ".", [run["lru"]["hit_rate"] for run in runs]),
-        (summary["placement"], "*", [run["hit_rate"] for run in runs]),
-    ):
-        plotext.plot(places, [100 * rate for rate in rates], label=label, marker=marker)
-    plotext.xticks(places, [format_size(total) for total in totals])
-    plotext.ylim(0, max(1, min(100, 130 * summary["ceiling"])))
-    plotext.title("Hit rate in %, against DRAM plus disk")
-    plotext.plotsize(min(plotext.terminal_width() or 80, 100), 20)
-    plotext.theme("clear")
-    chart = plotext.build()
-    print("\n" + (chart if sys.stdout.isatty() else plotext.uncolorize(chart)))
+    lines = {
+        "-": ("ceiling", [summary["ceiling"]] * len(runs)),
+        ".": ("LRU", [run["lru"]["hit_rate"] for run in runs]),
+        "*": (summary["placement"], [run["hit_rate"] for run in runs]),
+    }
+    figure = plotext.figure
+    figure.clear()
+    for marker, (_, rates) in lines.items():
+        figure.draw(figure.signal(places, [100 * rate for rate in rates], marker=marker).lines())
+    figure.ruler("x").ticks(places, [format_size(total) for total in totals])
+    figure.ruler("y").lim(0, max(1, min(100, 110 * summary["ceiling"])))
+    # In the title, since a legend would cover the lines.
+    key = ", ".join(f"{marker} {label}" for marker, (label, _) in lines.items())
+    figure.title(f"Hit rate in %, against DRAM plus disk ({key})")
+    figure.plot_size(min(plotext.terminal.size()[0] or 80, 100), 20)
+    print("\n" + figure.build().string(colorless=True))

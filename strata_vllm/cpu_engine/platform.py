@@ -1,7 +1,5 @@
 """vLLM's CPU platform, configured as a GPU would be and without compiled operators."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.cpu import CpuPlatform

@@ -18,7 +18,7 @@ class CpuEvent:
     def synchronize(self) -> None:
         pass
 
-    def elapsed_time(self, end: "CpuEvent") -> float:
+    def elapsed_time(self, end: CpuEvent) -> float:
         return (end._at - self._at) * 1e3
 
 

@@ -46,7 +46,7 @@ def nearest_cpus(index: int, devices: Path = Path("/sys/bus/pci/devices")) -> se
         address = call("cuDeviceGetPCIBusId", 16, call("cuDeviceGet", index))
         folder = devices / address.partition(b"\0")[0].decode().lower()
         mask = int((folder / "local_cpus").read_text().replace(",", ""), 16)
-    except (DriverError, OSError, ValueError):
+    except DriverError, OSError, ValueError:
         return set()
     return {cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1}
 

@@ -42,7 +42,7 @@ class PageMap:
     sizes: NDArray[np.int64]
 
     @classmethod
-    def of(cls, layers: list[tuple[int, int, int]]) -> "PageMap":
+    def of(cls, layers: list[tuple[int, int, int]]) -> PageMap:
         """From each layer's first page, the stride between its blocks and its page bytes."""
         return cls(*np.array(layers, np.int64).reshape(-1, 3).T[:, :, None])
 

@@ -67,14 +67,14 @@ class WaitForWeights:
 class WaitForLoad:
     """Another request is loading some of the same blocks."""
 
-    leader: "Request"
+    leader: Request
 
 
 @dataclass(slots=True)
 class WaitForPrefill:
     """Another request is about to compute the first `shared_tokens`."""
 
-    leader: "Request"
+    leader: Request
     shared_tokens: int
 
 

@@ -1,10 +1,21 @@
 """The pinned pool: equal slots, each with one block's layers side by side."""
 
+import ctypes
+import os
 from itertools import accumulate
 
 from strata_vllm.config import GIB, ConfigError, format_size
 from strata_vllm.device import Device
 from strata_vllm.device.pages import PageMap, host_buffer
+
+_MFD_CLOEXEC = 1
+
+
+def anonymous_file(name: str) -> int:
+    """A descriptor for memory with no path. The Pythons that uv installs lack `os.memfd_create`."""
+    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 class PinnedMemory:

@@ -50,7 +50,7 @@ class FileId(NamedTuple):
         return f"{self.name}-{self.namespace}-{self.shard}.strata"
 
     @classmethod
-    def parse(cls, file_name: str) -> "FileId | None":
+    def parse(cls, file_name: str) -> FileId | None:
         match = _FILE_NAME.fullmatch(file_name)
         return cls(match[1], match[2], int(match[3])) if match else None
 

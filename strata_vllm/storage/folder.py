@@ -417,7 +417,7 @@ def _regular_files(path: Path) -> dict[str, os.DirEntry[str]]:
     try:
         with os.scandir(path) as listing:
             return {entry.name: entry for entry in listing if entry.is_file(follow_symlinks=False)}
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return {}
 
 
@@ -485,7 +485,7 @@ def _is_damaged(path: Path) -> bool:
     try:
         with open(open_extent(path), "rb", 0) as file:
             read_header(file.fileno(), file_id)
-    except (NewerFormat, OSError):
+    except NewerFormat, OSError:
         return False
     except Damaged:
         return True

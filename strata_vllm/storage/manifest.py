@@ -27,16 +27,16 @@ class Manifest(msgspec.Struct):
     ]
     factors: dict[str, str]
 
-    def is_same_model(self, other: "Manifest") -> bool:
+    def is_same_model(self, other: Manifest) -> bool:
         return self.model == other.model or WEIGHTS not in self.differences(other)
 
-    def differences(self, other: "Manifest") -> dict[str, tuple[str | None, str | None]]:
+    def differences(self, other: Manifest) -> dict[str, tuple[str | None, str | None]]:
         """This one's value and the other's, by factor. None stands for a default."""
         names = sorted(self.factors.keys() | other.factors.keys())
         pairs = {name: (self.factors.get(name), other.factors.get(name)) for name in names}
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
-    def contrast(self, other: "Manifest") -> str:
+    def contrast(self, other: Manifest) -> str:
         pairs = self.differences(other).items()
         named = "; ".join(
             f"{name} ({_brief(own)}, not {_brief(its)})" for name, (own, its) in pairs

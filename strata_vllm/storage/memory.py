@@ -30,7 +30,7 @@ def container_memory(membership: Path = Path("/proc/self/cgroup")) -> tuple[int,
             try:
                 limit = int((folder / limit_file).read_text())
                 used = int((folder / usage_file).read_text())
-            except (OSError, ValueError):  # not visible from here, or "max"
+            except OSError, ValueError:  # not visible from here, or "max"
                 continue
             total, available = min(total, limit), min(available, limit - used + _page_cache(folder))
     return total, available
@@ -39,7 +39,7 @@ def container_memory(membership: Path = Path("/proc/self/cgroup")) -> tuple[int,
 def _page_cache(cgroup: Path) -> int:
     try:
         stat = dict(row.split() for row in (cgroup / "memory.stat").read_text().splitlines())
-    except (OSError, ValueError):  # sandboxes may show a limit and no statistics
+    except OSError, ValueError:  # sandboxes may show a limit and no statistics
         return 0
     # In version 1, only the totals take in the children, as the usage does.
     keys = ("active_file", "inactive_file")

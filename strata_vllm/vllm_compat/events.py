@@ -38,7 +38,7 @@ class _Origin:
     blocks: int = 0
     parent: bytes | None = None
     # Followed by the tokens beyond the last block that went into its hash, under a drafter.
-    tokens: "array[int]" = field(default_factory=lambda: array("I"))
+    tokens: array[int] = field(default_factory=lambda: array("I"))
     extra_keys: list[Any] = field(default_factory=list)
     lora: Any = None
 

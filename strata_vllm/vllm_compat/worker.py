@@ -17,6 +17,7 @@ from strata_vllm.config import ConfigError, Settings
 from strata_vllm.device import open_device
 from strata_vllm.device.pages import PAGE_GRAIN, PageMap
 from strata_vllm.protocol import Plan, PollWorkers
+from strata_vllm.storage.dram import anonymous_file
 from strata_vllm.storage.memory import dram_per_pool
 from strata_vllm.vllm_compat.engine import model_runner
 from strata_vllm.vllm_compat.identity.namespace import open_namespace
@@ -192,7 +193,7 @@ def _shared_memory(identical_ranks: int, size: int) -> Iterator[int]:
         yield -1
         return
     group = get_tp_group()
-    own = os.memfd_create("strata-dram")
+    own = anonymous_file("strata-dram")
     os.fchmod(own, 0o600)
     os.ftruncate(own, size)
     paths = _all_gather(f"/proc/{os.getpid()}/fd/{own}")

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -80,10 +79,7 @@ class DiskPiece(Piece):
             self.buffer = None
 
 
-_AnyPiece = TypeVar("_AnyPiece", bound=Piece)
-
-
-def begin_copies(pieces: list[_AnyPiece]) -> list[_AnyPiece]:
+def begin_copies[P: Piece](pieces: list[P]) -> list[P]:
     """Ends the pieces of failed transfers. Returns the others, which each need an `end_copy`."""
     live = []
     for piece in pieces:

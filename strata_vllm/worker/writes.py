@@ -71,7 +71,7 @@ class WriteQueue:
             self._closed = True
             self._changed.notify_all()
 
-    def _run(self, writer: "ExtentWriter", call: DiskCall) -> None:
+    def _run(self, writer: ExtentWriter, call: DiskCall) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue or self._closed)
@@ -85,7 +85,7 @@ class WriteQueue:
                 self._drive.on_write_error(task.transfer, error)
             call.began = None
 
-    def _write(self, writer: "ExtentWriter", call: DiskCall, task: WriteTask) -> None:
+    def _write(self, writer: ExtentWriter, call: DiskCall, task: WriteTask) -> None:
         transfer, job, header = task.transfer, task.job, task.header
         if transfer.failed or not self._drive.writable:
             raise Cancelled

@@ -95,7 +95,12 @@ def test_requests_that_run_queue_and_load_outlast_each_interruption(tmp_path, mo
         right = [plain.complete(prompt, max_tokens=24) for prompt in prompts]
         for name in INTERRUPTIONS:
             assert all(
-                map(agree, answer_through(plain, name, prompts, is_generating(plain)), right)
+                map(
+                    agree,
+                    answer_through(plain, name, prompts, is_generating(plain)),
+                    right,
+                    strict=True,
+                )
             )
 
     with FaultyServer(model, tmp_path / "disk", ARGS, dram_size=0, layerwise="never") as server:
@@ -110,7 +115,9 @@ def test_requests_that_run_queue_and_load_outlast_each_interruption(tmp_path, mo
             # Writes from the GPU are slow too, so they still hold their blocks.
             server.fault("slow 0.05")
             ready = is_loading if loading else is_generating(server)
-            assert all(map(agree, answer_through(server, name, prompts, ready), right)), name
+            assert all(
+                map(agree, answer_through(server, name, prompts, ready), right, strict=True)
+            ), name
             server.fault("")
         assert count(server, "errors") == 0
         assert count(server, "used_bytes", tier="disk")

@@ -22,8 +22,9 @@ import xxhash
 with atheris.instrument_imports(include=["strata_vllm"]):
     from strata_vllm.simulator.trace import TraceError, read_trace
     from strata_vllm.storage import extent
+    from strata_vllm.storage.dram import anonymous_file
 
-FD = os.memfd_create("input")
+FD = anonymous_file("input")
 BLOCK_TOKENS = 16
 HEADER = extent.Header("ab" * 16, "model", 0, 1, 16, 32, 2, [48, 4096], bytes(range(16)), bytes(32))
 TRACE = (

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 from collections import Counter, deque
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from strata_vllm.device.pages import round_up
 from strata_vllm.metrics import METRICS
+from strata_vllm.storage.dram import anonymous_file
 from tests.simulation import internals
 from tests.simulation.late_device import LateDevice
 from tests.simulation.model import BLOCK, SHAPES, Truth
@@ -155,7 +155,7 @@ class Engine:
             self.ft_sentinel = EngineCoreSentinel(self, self.scheduler.parallel_config)
         # Ranks wait for each other in every layer, so one stream stands for all their compute.
         self._device = LateDevice(runtime)
-        with open(os.memfd_create("slots"), "r+b", 0) as shared:
+        with open(anonymous_file("slots"), "r+b", 0) as shared:
             self.runners = [
                 ModelRunner(self, config, cache, self._device, rank, shared.fileno())
                 for rank in range(setup.ranks)

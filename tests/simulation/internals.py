@@ -9,7 +9,7 @@ from vllm.v1.request import RequestStatus
 
 from strata_vllm import connector
 from strata_vllm.cache.extent import ABSENT, DISK, DRAM, READABLE
-from strata_vllm.cache.manager import DramFill, FileWrite
+from strata_vllm.cache.manager import CacheManager, DramFill, FileWrite
 from strata_vllm.config import parse_settings
 from strata_vllm.scheduler import coalescing, loads, planner, split
 from strata_vllm.scheduler.loads import PendingLoad
@@ -43,6 +43,18 @@ def client_request_id(engine, request_id):
     """A helper computes the KV of the request that it helps."""
     helper = _planner(engine).splitter.helper
     return helper.load.request.id if helper and helper.id == request_id else request_id
+
+
+def watch_for_full_disk(patch, on_full):
+    """Writes reserve their room when they are planned, long before the folder shows it."""
+    start_write = CacheManager._start_write
+
+    def watched(cache, extent, placement, from_gpu):
+        if extent.disk_bytes > cache.usage.free(DISK):
+            on_full()
+        return start_write(cache, extent, placement, from_gpu)
+
+    patch.setattr(CacheManager, "_start_write", watched)
 
 
 def _parse_tiny_sizes(extra_config):

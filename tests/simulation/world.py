@@ -34,6 +34,7 @@ class World:
         self.seen, self._histories = Counter(), []
         # Until a file is damaged or erased, or the disk comes near its budget.
         self._keeps_every_file = True
+        internals.watch_for_full_disk(patch, self._on_full_disk)
         self.engines = [self._start() for _ in range(setup.replicas)]
 
     @property
@@ -109,6 +110,9 @@ class World:
 
     def _start(self):
         return Engine(self.setup, self.runtime, self._model, self.root, self._check_disk_budget)
+
+    def _on_full_disk(self):
+        self._keeps_every_file = False
 
     def _check_disk_budget(self):
         if self.disk.has_grown:

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata_vllm.device.pages import SECTOR
+from strata_vllm.storage.dram import anonymous_file
 from strata_vllm.storage.extent import (
     MAX_BLOCKS,
     MAX_HEADER_BYTES,
@@ -69,7 +70,7 @@ def headers(draw):
 
 
 def parse(raw, size, file_id):
-    with open(os.memfd_create("extent"), "wb", 0) as file:
+    with open(anonymous_file("extent"), "wb", 0) as file:
         file.write(raw)
         file.truncate(size)
         return read_header(file.fileno(), file_id)

@@ -30,7 +30,7 @@ def assert_moves_whole_blocks(config, caches):
         pages = maps[number]
         host.copy_pages(page_table(pages.addresses([1]), pages.addresses([3]), pages.sizes))
 
-        assert all(map(torch.equal, layers, expected))
+        assert all(map(torch.equal, layers, expected, strict=True))
 
 
 @pytest.mark.parametrize("layout", COMPACT)

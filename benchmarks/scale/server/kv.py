@@ -27,7 +27,7 @@ class Places(NamedTuple):
     rows: NDArray[np.int64]
 
     @classmethod
-    def join(cls, parts: Iterable["Places"]) -> "Places":
+    def join(cls, parts: Iterable[Places]) -> Places:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def write(self, pages: NDArray[np.uint8], rows: NDArray[np.uint8]) -> None:

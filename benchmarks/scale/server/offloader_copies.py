@@ -23,7 +23,7 @@ class PacedCopyStream(CopyStream):
         self._moved.result()
         self._model_stream.wait(self._end)
 
-    def wait_for(self, previous: "PacedCopyStream") -> None:
+    def wait_for(self, previous: PacedCopyStream) -> None:
         self._stream.wait(previous._end)
 
     def submit(self, batch: CopyBatch, num_ops: int) -> None:
