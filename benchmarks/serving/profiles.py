@@ -72,7 +72,7 @@ def budget(tokens: int, gpu: int, dram: int, disk: int, chunk_tokens: int = 256)
 
 def _gpu_quick() -> dict[str, Workload]:
     """A few minutes for each system, on a drive with 50 GiB free."""
-    shared = budget(16384, 9, 10, 44)
+    shared = budget(16384, 9, 10, 45)
     return {
         "documents-16k": Documents(shared, 16384, clients=(1, 4), requests=10, repeats=2),
         "burst": Burst(shared, 16384, requests=16, repeats=4),

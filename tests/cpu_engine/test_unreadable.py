@@ -6,7 +6,8 @@ from strata_vllm.cpu_engine.unreadable import Unreadable
 def can_read(tensor, path):
     """The kernel reads it, so that a protected page gives an error and not a crash."""
     try:
-        path.write_bytes(tensor[4096:8192].numpy())
+        with path.open("wb", buffering=0) as file:
+            file.write(tensor[4096:8192].numpy())
     except OSError:
         return False
     return True
