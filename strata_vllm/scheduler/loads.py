@@ -175,9 +175,9 @@ class Loads:
         """Cancels loads that would, at the disk's measured rate, end later than a recompute."""
         for load in self._background.values():
             if load.job.reads:
-                seconds = self._costs.load_seconds(load.offer.match.spans) or 0
+                seconds = self._costs.disk_seconds(load.needed_bytes) or 0
                 left_s = seconds - (now - load.started_at)
-                offer, slowness = load.offer, SPLIT_SLOWNESS if load.request.may_split else 1
+                offer, slowness = load.offer, SPLIT_SLOWNESS if self.can_split(load) else 1
                 miss_s = self._costs.recompute_seconds(offer.local_tokens, offer.match.tokens)
                 if left_s > slowness * miss_s:
                     self._cancel(load)

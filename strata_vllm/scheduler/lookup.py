@@ -1,7 +1,7 @@
 """Answers vLLM's questions about a waiting request. Nothing here changes any state."""
 
 from strata_vllm.cache.engine import EngineConfig
-from strata_vllm.cache.extent import disk_bytes, total_blocks
+from strata_vllm.cache.extent import Span, disk_bytes, total_blocks
 from strata_vllm.cache.index import Index, Match
 from strata_vllm.config import Settings
 from strata_vllm.scheduler import coalescing
@@ -25,6 +25,7 @@ from strata_vllm.scheduler.request import (
     WaitForRoom,
     WaitForWeights,
 )
+from strata_vllm.scheduler.split import Splitter
 
 # No request waits for another's work, or for room to load, for longer than this.
 _MAX_WAIT_S = 60.0
@@ -41,10 +42,12 @@ class Lookup:
         polls: WorkerPolls,
         loads: Loads,
         costs: CostModel,
+        splitter: Splitter,
     ) -> None:
         self._coalesce, self._engine, self._gpu, self._index = settings.coalesce, engine, gpu, index
         self._layerwise = settings.layerwise if engine.can_layerwise else "never"
         self._requests, self._polls, self._loads, self._costs = requests, polls, loads, costs
+        self._splitter = splitter
 
     def may_load_async(self, request: Request) -> bool:
         """True puts it in vLLM's `async_kv_waiting`, where a false positive delays other loads."""
@@ -130,29 +133,37 @@ class Lookup:
     ) -> Match:
         """The match, cut back to what DRAM holds if the rest is computed sooner than read."""
         match = self.match(request, local, limit, ready_only)
-        if cold := [span for span in match.spans if span.disk_blocks and span.extent.on_disk]:
+        cold = [span for span in match.spans if span.disk_blocks and span.extent.on_disk]
+        # What another request is loading costs this one no read.
+        if cold and not self._load_leader(cold):
             warm = min((s.stop - s.disk_blocks) * s.extent.group.block_tokens for s in cold)
-            if self._disk_is_slower(request, disk_bytes(cold), max(local, warm), match.tokens, now):
+            if self._disk_is_slower(request, cold, max(local, warm), match.tokens, now):
                 return self.match(request, local, warm, ready_only)
         return match
 
     def _disk_is_slower(
-        self, request: Request, size: int, start: int, stop: int, now: float
+        self, request: Request, spans: list[Span], start: int, stop: int, now: float
     ) -> bool:
-        """Whether reading `size` bytes is a loss against computing the tokens that they hold."""
-        costs = self._costs
+        """Whether reading the spans is a loss against computing the tokens that they hold."""
+        costs, size = self._costs, disk_bytes(spans)
         miss_s = costs.recompute_seconds(start, stop)
-        if request.may_split:  # its helper takes over whatever the drive's queue holds up
-            return costs.recent_disk_seconds(size, now) > SPLIT_SLOWNESS * miss_s
-        size += sum(load.unread_bytes for load in self._loads.reading())
-        miss_s += costs.backlog_seconds(self._requests[PREFILLING])
+        if self._splitter.may_help(request, stop - start):
+            # A helper takes over whatever the drive's queue holds up, except windows and states.
+            fixed = disk_bytes([span for span in spans if not span.extent.group.full_attention])
+            return costs.recent_disk_seconds(max(fixed, size // SPLIT_SLOWNESS), now) > miss_s
+        # Where there are helpers, they put an idle GPU to better use than a whole recompute would.
+        if not request.may_split:
+            size += sum(load.unread_bytes for load in self._loads.reading())
+            miss_s += costs.backlog_seconds(self._requests[PREFILLING])
         return costs.recent_disk_seconds(size, now) > miss_s
 
     def _find_leader(self, request: Request, match: Match) -> WaitForLoad | WaitForPrefill | None:
-        leaders = map(self._loads.leader_of, match.spans if self._coalesce else ())
-        if leader := next(filter(None, leaders), None):
+        if leader := self._load_leader(match.spans):
             return WaitForLoad(leader)
         return self.find_prefill(request, match)
+
+    def _load_leader(self, spans: list[Span]) -> Request | None:
+        return next(filter(None, map(self._loads.leader_of, spans if self._coalesce else ())), None)
 
     def _fork(self, request: Request, match: Match, vllm_fork: int) -> int:
         """Where past its hit a hybrid model's request should leave a window or state for others."""

@@ -91,10 +91,18 @@ class Planner:
         self.saver = Saver(engine, gpu, cache, self.save_queue, counts)
         self._loads = Loads(engine, gpu, cache, jobs, costs)
         self.prefetcher = Prefetcher(gpu, cache, jobs, costs, self._loads.leader_of)
-        self._lookup = Lookup(
-            settings, engine, gpu, cache.index, self.requests, self.polls, self._loads, costs
-        )
         self.splitter = Splitter(engine, gpu, self.requests, self._loads, costs)
+        self._lookup = Lookup(
+            settings,
+            engine,
+            gpu,
+            cache.index,
+            self.requests,
+            self.polls,
+            self._loads,
+            costs,
+            self.splitter,
+        )
         self._digests = WeightDigests(len(handshakes))
         # Set to be told when weights have changed under KV that was already computed.
         self.on_new_weights: Callable[[], None] = lambda: None
@@ -232,6 +240,7 @@ class Planner:
         return self.splitter.plan_step(self._refused_readers)
 
     def on_helper_scheduled(self, computed_tokens: int) -> None:
+        """Called in every step while it runs, with or without new tokens."""
         verified = not self.save_queue.unverified
         self.counts["split_tokens", ""] += self.splitter.on_scheduled(computed_tokens, verified)
 

@@ -6,19 +6,23 @@ the load simply reads everything.
 """
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from strata_vllm.cache.engine import EngineConfig
+from strata_vllm.protocol import BASE_MODEL
 from strata_vllm.scheduler.costs import CostModel
 from strata_vllm.scheduler.gpu_pool import GpuPool
 from strata_vllm.scheduler.loads import Loads, PendingLoad
-from strata_vllm.scheduler.request import DECODING, PREFILLING, WAITING, RequestTable
+from strata_vllm.scheduler.request import DECODING, PREFILLING, WAITING, Request, RequestTable
 
 # While the helper runs, a step takes at most this many times as long as a decode step. Every
 # request needs a few steps to be admitted, so longer ones would delay all first tokens.
 _LONGEST_STEP = 3
 # A prefill of unknown speed is tried only beside a read that lasts for this many decode steps.
 _TRIAL_STEPS = 16
+# The next request to be admitted is looked for among this many, so that a long queue costs nothing.
+_QUEUE_WINDOW = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +36,8 @@ class Helper:
     # In the next step it computes at most a chunk, and stops at `goal_tokens`.
     chunk_tokens: int = 0
     goal_tokens: int = 0
+    # Whether it goes after the requests that were admitted later, and not only the earlier ones.
+    goes_last: bool = True
 
     def stop_tokens(self, start: int, engine: EngineConfig) -> int:
         """How far it may get in the next step, if it has KV for `start` tokens."""
@@ -61,14 +67,19 @@ class Splitter:
         self._loads, self._costs = loads, costs
         self.helper: Helper | None = None
 
+    def may_help(self, request: Request, tokens: int) -> bool:
+        """Whether a helper could now compute that many tokens beside a load of the same."""
+        return request.may_split and self._fits(request, 2 * self._blocks(tokens))
+
     def plan_step(self, other_readers: int) -> Helper | None:
         """`other_readers` counts the requests that need the drive and are not loading yet."""
         helper = self.helper
-        if helper and not (self._loads.can_split(helper.load) and self._has_room(helper)):
+        reading = self._loads.reading()
+        if helper and not (
+            reading and self._loads.can_split(helper.load) and self._has_room(helper)
+        ):
             self.stop()
             helper = None
-        if not (reading := self._loads.reading()):
-            return None
         readers = len(reading) + other_readers
         if helper and self._plan_chunk(helper, readers):
             return helper
@@ -99,26 +110,48 @@ class Splitter:
     def _new_helper(self, load: PendingLoad) -> Helper:
         local = load.offer.local_tokens
         # vLLM sets blocks aside for a request's whole prompt, so a full pool shortens it.
-        room = self._spare_blocks() / 2 / self._blocks_per_token()
-        max_tokens = self._engine.align(min(load.offer.match.tokens, local + int(room)))
+        tokens = load.offer.match.tokens - local
+        room = int(tokens * self._spare_blocks(load.request) / 2 / self._blocks(tokens))
+        max_tokens = self._engine.align(local + min(tokens, room))
         return Helper(f"strata-helper-{load.job.id}", load, max_tokens, local)
 
     def _has_room(self, helper: Helper) -> bool:
-        """It must neither keep a request waiting for blocks, nor get one preempted."""
-        needed = (helper.max_tokens - helper.computed_tokens) * self._blocks_per_token()
-        has_slot = len(self._requests) < self._engine.max_num_seqs
-        return has_slot and needed <= self._spare_blocks()
+        tokens = helper.max_tokens - helper.computed_tokens
+        return self._fits(helper.load.request, self._blocks(tokens))
 
-    def _spare_blocks(self) -> float:
-        requests, groups = self._requests, len(self._engine.groups)
-        tokens = sum(r.prompt_tokens - r.computed_tokens for r in requests[PREFILLING])
-        if first := next(iter(requests[WAITING]), None):
-            tokens += first.prompt_tokens
-        needed = tokens * self._blocks_per_token() + groups * len(requests)
+    def _fits(self, request: Request, blocks: int) -> bool:
+        """Its helper must take no blocks, place in the batch or LoRA slot that another needs."""
+        requests, ready = self._requests, self._next_in_queue(request)
+        running = len(requests[PREFILLING]) + len(requests[DECODING])
+        return (
+            running + len(ready) < self._engine.max_num_seqs
+            and blocks <= self._spare_blocks(request)
+            and (
+                request.lora_id == BASE_MODEL
+                or all(other.lora_id in (BASE_MODEL, request.lora_id) for other in ready)
+            )
+        )
+
+    def _next_in_queue(self, besides: Request) -> list[Request]:
+        """Requests that wait only for vLLM."""
+        queued = islice(self._requests[WAITING], _QUEUE_WINDOW)
+        return [other for other in queued if other.wait is None and other is not besides]
+
+    def _spare_blocks(self, request: Request) -> int:
+        """Beyond what prefills, the next admission and the next block of each decode will take."""
+        requests = self._requests
+        prefills = [*requests[PREFILLING], *self._next_in_queue(request)[:1]]
+        needed = sum(self._blocks(r.prompt_tokens - r.computed_tokens) for r in prefills)
+        needed += len(self._engine.groups) * len(requests[DECODING])
         return max(0, self._gpu.num_free_blocks() - needed)
 
-    def _blocks_per_token(self) -> float:
-        return sum(1 / group.block_tokens for group in self._engine.groups if group.full_attention)
+    def _blocks(self, tokens: int) -> int:
+        """At most, for a prefill. It keeps windows and states only for its last step."""
+        blocks = 0
+        for group in self._engine.groups:
+            skipped = group.first_needed(max(0, tokens - self._engine.step_tokens))
+            blocks += max(0, tokens) // group.block_tokens - skipped + 1
+        return blocks
 
     def _plan_chunk(self, helper: Helper, readers: int) -> bool:
         """Sets what the helper computes in the next step. False if that is nothing."""
@@ -127,7 +160,12 @@ class Splitter:
         queued_s = self._costs.backlog_seconds(self._requests[PREFILLING])
         head = self._longest_head(helper, queued_s)
         helper.goal_tokens = head.tokens
-        helper.chunk_tokens = self._chunk(helper, head, readers, queued_s) if head.drive_s else 0
+        # As a miss, the request would have taken its turn on the GPU whatever the others lose.
+        costs, load = self._costs, helper.load
+        miss_s = queued_s + costs.recompute_seconds(helper.computed_tokens, load.offer.match.tokens)
+        helper.goes_last = (costs.disk_seconds(load.unread_bytes) or 0) <= miss_s
+        has_work = head.tokens > helper.computed_tokens
+        helper.chunk_tokens = self._chunk(helper, head, readers) if has_work else 0
         return helper.chunk_tokens > 0
 
     def _plan_trial(self, helper: Helper) -> bool:
@@ -153,23 +191,23 @@ class Splitter:
             head = _Head(tokens, gpu_s, head.drive_s + (costs.disk_seconds(size) or 0))
         return head
 
-    def _chunk(self, helper: Helper, head: _Head, readers: int, queued_s: float) -> int:
+    def _chunk(self, helper: Helper, head: _Head, readers: int) -> int:
         """Each reader gains the time that the drive saves. Each running request loses the GPU's."""
-        engine, costs, load = self._engine, self._costs, helper.load
+        engine, costs = self._engine, self._costs
         prefills = len(self._requests[PREFILLING])
         running = prefills + len(self._requests[DECODING])
         gain_s = readers * head.drive_s
         # A decode step only waits for the weights to be read, so a few tokens ride along with it.
         free_tokens = costs.tokens_in_decode_step()
+        # The other half of the step stays for requests that are yet to be admitted.
+        most = engine.step_tokens // 2
         if gain_s >= running * head.gpu_s:
-            return engine.step_tokens if prefills else self._aligned(_LONGEST_STEP * free_tokens)
-        # As a miss, the request would have taken the GPU whatever the others lose.
-        miss_s = queued_s + costs.recompute_seconds(helper.computed_tokens, load.offer.match.tokens)
-        if (costs.disk_seconds(load.unread_bytes) or 0) > miss_s:
-            return engine.step_tokens
+            return self._aligned(most if prefills else min(most, _LONGEST_STEP * free_tokens))
+        if not helper.goes_last:
+            return self._aligned(most)
         attention_s = head.gpu_s - costs.dense_seconds(head.tokens - helper.computed_tokens)
         if not prefills and gain_s >= running * attention_s:
-            return engine.align(free_tokens - running)
+            return engine.align(min(most, free_tokens - running))
         return 0
 
     def _aligned(self, tokens: int) -> int:

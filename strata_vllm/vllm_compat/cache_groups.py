@@ -24,12 +24,13 @@ def describe_engine(vllm_config: Any, kv_cache_config: Any, managers: list[Any])
                 recurrent=is_mamba_group(kv_cache_config.kv_cache_groups[group_id]),
             )
         )
+    scheduling = vllm_config.scheduler_config
     return EngineConfig(
         groups,
         alignment_tokens=alignment,
         gpu_blocks=kv_cache_config.num_blocks,
-        step_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
-        max_num_seqs=vllm_config.scheduler_config.max_num_seqs,
+        step_tokens=scheduling.max_num_batched_tokens,
+        max_num_seqs=scheduling.max_num_active_seqs or scheduling.max_num_seqs,
         prefix_caching=vllm_config.cache_config.enable_prefix_caching,
         # vLLM can recompute a failed layer-wise load only for one group, and zeroing would race it.
         can_layerwise=len(managers) == 1

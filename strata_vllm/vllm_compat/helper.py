@@ -1,7 +1,7 @@
 """Runs the helper of a split load as a request in vLLM's scheduler.
 
 It has the prompt of the request that is loading, and is aborted before it reaches that prompt's
-end. So it samples nothing, and no frontend hears from it.
+end, so it samples nothing.
 """
 
 from collections.abc import Callable
@@ -15,15 +15,16 @@ from vllm.v1.request import Request, RequestStatus
 from strata_vllm.cache.engine import EngineConfig
 from strata_vllm.scheduler.split import Helper
 from strata_vllm.vllm_compat import backports
-from strata_vllm.vllm_compat.patching import call_before
+from strata_vllm.vllm_compat.patching import call_after, call_before
 
 # vLLM passes each request's new tokens for a step through this method of its scheduler.
 _CLIP = "_reserve_prefill_lookahead" if backports.NEEDED else "_clip_prefill_chunk_end"
 
 
-def supports_helpers(scheduler: Any) -> bool:
+def supports_helpers(scheduler: Any, engine: EngineConfig) -> bool:
     return (
         type(scheduler) in (Scheduler, AsyncScheduler)
+        and any(group.full_attention for group in engine.groups)
         and scheduler.scheduler_config.enable_chunked_prefill
         # Other connectors would take the helper for a client's request.
         and not hasattr(scheduler.connector, "sub_connectors")
@@ -51,23 +52,47 @@ class HelperRunner:
         """`plan` gives the helper for each step. `on_lost` is called if vLLM takes it away."""
         self._scheduler, self._engine, self._plan, self._on_lost = scheduler, engine, plan, on_lost
         self.request: Any = None
+        self._parent: Any = None
+        # Whether vLLM has set out to give it tokens.
+        self._was_offered_tokens = False
+        self._finish_requests = scheduler.finish_requests
         call_before(scheduler, "schedule", self._before_step)
+        call_after(scheduler, "finish_requests", self._after_abort)
+
+    @property
+    def is_running(self) -> bool:
+        return self.request is not None and self.request.status == RequestStatus.RUNNING
 
     def _before_step(self, *_: Any, **__: Any) -> None:
-        alive = RequestStatus.WAITING, RequestStatus.RUNNING
-        if self.request and self.request.status not in alive:
+        # It was preempted, or found no blocks and would hold up the queue behind it.
+        if self._was_offered_tokens and not self.is_running:
             self._on_lost()
         helper = self._plan()
         if self.request and not (helper and helper.id == self.request.request_id):
-            self._scheduler.finish_requests(self.request.request_id, RequestStatus.FINISHED_ABORTED)
-            delattr(self._scheduler, _CLIP)
-            self.request = None
+            self._end()
         if helper and not self.request:
             self._start(helper)
+        if helper and helper.goes_last and self.is_running:
+            # vLLM hands out a step's tokens in this order, and preempts from its end.
+            self._scheduler.running.remove(self.request)
+            self._scheduler.running.append(self.request)
+
+    def _after_abort(self, aborted: list[Any]) -> list[Any]:
+        """Ends the helper with its parent. vLLM would tell a frontend of each that is returned."""
+        others = [request for request in aborted if request is not self.request]
+        if self.request and self._parent.is_finished():
+            self._on_lost()
+            self._end()
+        return others
+
+    def _end(self) -> None:
+        self._finish_requests(self.request.request_id, RequestStatus.FINISHED_ABORTED)
+        delattr(self._scheduler, _CLIP)
+        self.request, self._parent, self._was_offered_tokens = None, None, False
 
     def _start(self, helper: Helper) -> None:
         scheduler, engine = self._scheduler, self._engine
-        parent = scheduler.requests[helper.load.request.id]
+        parent = self._parent = scheduler.requests[helper.load.request.id]
         # The tokens past its last chunk keep it from sampling, and are a drafter's lookahead.
         tokens = parent.all_token_ids[: helper.max_tokens + engine.alignment_tokens]
         self.request = Request(
@@ -79,6 +104,7 @@ class HelperRunner:
             lora_request=parent.lora_request,
             cache_salt=parent.cache_salt,
             priority=parent.priority,
+            session_id=parent.session_id,
             block_hashes=list(parent.block_hashes),
         )
         # vLLM then leaves its lookup out of the hit rates.
@@ -88,6 +114,7 @@ class HelperRunner:
         def clip_helper(request: Any, computed: int, new_tokens: int) -> int:
             if request is self.request:
                 new_tokens = min(new_tokens, helper.stop_tokens(computed, engine) - computed)
+                self._was_offered_tokens |= new_tokens > 0
             return clip(request, computed, new_tokens)
 
         setattr(scheduler, _CLIP, clip_helper)

@@ -81,8 +81,8 @@ class SchedulerAdapter:
             return
         planner = self.planner = Planner(self._settings, self._engine, self._pool, ranks)
         planner.on_new_weights = self._encoder.forget_all
-        scheduler = self._engine_state.scheduler
-        if self._settings.split_loads and planner.has_disk and supports_helpers(scheduler):
+        scheduler, splits = self._engine_state.scheduler, self._settings.split_loads
+        if splits and planner.has_disk and supports_helpers(scheduler, self._engine):
             self._helper = HelperRunner(
                 scheduler,
                 self._engine,
@@ -196,9 +196,10 @@ class SchedulerAdapter:
         self._poll_for_erasures()  # for requests that arrive before this step has reported
         prefills = [r.id for r in planner.requests[PREFILLING] if r.id in scheduled]
         chunks = [self._chunk(self.requests[request_id][0], scheduled) for request_id in prefills]
-        if self._helper and (helper := self._helper.request) and helper.request_id in scheduled:
-            chunks.append(self._chunk(helper, scheduled))
-            planner.on_helper_scheduled(chunks[-1][1])
+        if self._helper and self._helper.is_running:
+            start, stop = self._chunk(self._helper.request, scheduled)
+            chunks += [(start, stop)] if stop > start else []
+            planner.on_helper_scheduled(stop)
         sweeps = not self._steps % _DECODE_SWEEP_STEPS
         for request_id in filter(self.requests.__contains__, scheduled) if sweeps else prefills:
             vllm_request, request = self.requests[request_id]
@@ -271,7 +272,7 @@ class SchedulerAdapter:
     @staticmethod
     def _chunk(vllm_request: Any, scheduled: dict[str, int]) -> tuple[int, int]:
         start = vllm_request.num_computed_tokens
-        return start, start + scheduled[vllm_request.request_id]
+        return start, start + scheduled.get(vllm_request.request_id, 0)
 
     def _catch_up(self, vllm_request: Any, request: Request) -> None:
         """A lookup is the first sign of a resume, and of a preemption in this step."""

@@ -3,7 +3,7 @@
 import pytest
 
 from strata_vllm.protocol import Direction, TransferTime
-from strata_vllm.scheduler.request import WaitForCache
+from strata_vllm.scheduler.request import WaitForCache, WaitForLoad
 from tests.scheduler.engine import Engine
 
 
@@ -22,6 +22,13 @@ def test_a_hit_is_recomputed_if_the_drive_s_queue_is_longer_than_the_gpu_s(gpu_i
     if gpu_is_busy:
         engine.start("wxyz")
     assert engine.hit("abcd") == hit
+
+
+def test_a_follower_does_not_take_its_leader_s_read_for_a_queue():
+    engine = Engine(layerwise="never").with_files("abcd")
+    engine.measure(disk=15, prefill=10)
+    leader = engine.start("abcd")
+    assert engine.ask(engine.add("abcd")) == WaitForLoad(leader)
 
 
 def test_a_slow_disk_is_read_for_a_short_gap_before_much_in_dram():

@@ -3,7 +3,7 @@
 import pytest
 
 from strata_vllm.protocol import Load, StepSize, StepTime
-from strata_vllm.scheduler.request import Offer
+from strata_vllm.scheduler.request import Offer, WaitForLoad
 from tests.scheduler.engine import BLOCK, Engine, sliding_window
 
 DOCUMENT, OTHER = "abcdefghijklmnopqrstuvwx", "yxwvutsrqponmlkjihgfedcb"
@@ -28,8 +28,7 @@ def chunk(engine):
     if not (helper := engine.planner.plan_helper()):
         return 0
     begin = helper.computed_tokens
-    if (stop := helper.stop_tokens(begin, engine.config)) > begin:
-        engine.planner.on_helper_scheduled(stop)
+    engine.planner.on_helper_scheduled(stop := helper.stop_tokens(begin, engine.config))
     return (stop - begin) // BLOCK
 
 
@@ -148,7 +147,7 @@ def test_more_waiting_readers_outweigh_more_decodes():
 def test_a_hit_takes_the_gpu_as_a_miss_would_if_the_drive_alone_is_slower():
     decoding(engine := timed(disk=30), 50)
     start(engine)
-    assert chunk(engine) == 16
+    assert (chunk(engine), engine.planner.splitter.helper.goes_last) == (8, False)
 
 
 def test_a_helper_counts_the_prefills_ahead_of_it():
@@ -187,8 +186,49 @@ def test_a_helper_gives_its_blocks_up_to_a_waiting_request():
 
 
 def test_a_helper_takes_no_request_s_place_in_the_batch():
-    start(engine := timed(max_num_seqs=1))
+    start(engine := timed(max_num_seqs=2))
+    assert chunk(engine)
+    decoding(engine, 1)
+    engine.add("z")
     assert engine.planner.plan_helper() is None
+
+
+@pytest.mark.parametrize(("lora_id", "helps"), [(0, True), (1, True), (2, False)])
+def test_a_helper_takes_no_other_adapter_s_slot(lora_id, helps):
+    request, _ = start(engine := timed())
+    request.lora_id = 1
+    engine.add("z").lora_id = lora_id
+    assert bool(chunk(engine)) == helps
+
+
+def test_a_follower_of_the_load_does_not_need_the_helper_s_blocks():
+    start(engine := timed())
+    engine.gpu.free_blocks = 52
+    assert chunk(engine)
+    engine.gpu.free_blocks = 30
+    assert isinstance(engine.admit(engine.add(DOCUMENT)), WaitForLoad)
+    assert engine.planner.plan_helper()
+
+
+def test_a_hybrid_s_helper_needs_blocks_for_its_windows_too():
+    goals = []
+    for groups in (None, sliding_window(2)):
+        start(engine := timed(30, groups=groups))
+        engine.gpu.free_blocks = 24
+        goals.append(first_goal(engine))
+    assert goals[0] > goals[1] > 0
+
+
+@pytest.mark.parametrize("lack", ["blocks", "place"])
+def test_a_slower_disk_is_given_up_if_no_helper_could_run(lack):
+    decoding(engine := timed(30, max_num_seqs=2), 1 + (lack == "place"))
+    engine.gpu.free_blocks = 30 if lack == "blocks" else 1000
+    assert engine.hit(DOCUMENT, may_split=True) == 0
+
+
+def test_a_helper_does_not_make_up_for_slow_windows():
+    assert timed(40, groups=sliding_window(20)).hit(DOCUMENT, may_split=True) == 0
+    assert timed(40, groups=sliding_window(2)).hit(DOCUMENT, may_split=True) == 24
 
 
 @pytest.mark.parametrize(("disk", "blocks"), [(30, 4), (100, 0)])
@@ -197,19 +237,21 @@ def test_an_untimed_prefill_is_tried_once_beside_a_long_read(disk, blocks):
     assert head(engine) == blocks
 
 
-def test_nothing_is_dropped_while_a_layerwise_load_that_the_helper_may_have_hit_can_fail():
+@pytest.mark.parametrize("fails", [False, True])
+def test_nothing_is_dropped_while_a_layerwise_load_that_the_helper_may_have_hit_can_fail(fails):
     engine = timed(50, layerwise="auto").with_dram("zzzz")
     engine.add("other requests are waiting")
     _, load = start(engine)
     offer = engine.admit(engine.add("zzzz"))
     assert isinstance(offer, Offer) and offer.layerwise
-    assert chunk(engine)
+    assert head(engine)
     plan = engine.step()
     assert not plan.trims
-    engine.end(*(job for job in plan.jobs if isinstance(job, Load)), failed=True)
-    assert engine.planner.plan_helper() is None
+    engine.end(*(job for job in plan.jobs if isinstance(job, Load)), failed=fails)
+    chunk(engine)
+    assert bool(engine.step().trims) != fails
     engine.end(load)
-    assert not engine.gpu.replaced
+    assert bool(engine.gpu.replaced) != fails
 
 
 @pytest.mark.parametrize("event", ["erasure", "pause", "new weights"])

@@ -5,7 +5,9 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from vllm.v1.request import RequestStatus
 
+from harness.models import prompt
 from strata_vllm.scheduler.split import Splitter
 from strata_vllm.vllm_compat.block_pool import VllmPool
 from tests.simulation.conftest import DOCUMENT, STORED
@@ -112,6 +114,48 @@ def test_a_helper_leaves_nothing_of_an_erased_prompt(splitting):
     before = world.engine.computed_tokens
     world.engine.wait_for(world.ask(DOCUMENT))
     assert world.engine.computed_tokens - before == len(DOCUMENT)
+
+
+def test_an_abort_leaves_no_helper_to_refuse_a_reset_or_to_report(splitting):
+    world = splitting()
+    request, scheduler = ask_until_split(world), world.engine.scheduler
+    assert scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED) == [request]
+    world.run()
+    assert scheduler.reset_prefix_cache()
+    request = world.ask(DOCUMENT)
+    world.step_until(lambda: scheduler.running)
+    world.engine.abort(request)
+    assert not scheduler.has_unfinished_requests()
+    assert scheduler.reset_prefix_cache()
+
+
+@pytest.mark.parametrize("shape", ["window", "mamba"])
+def test_a_model_with_no_full_attention_loads_with_no_helper(on_disk, monkeypatch, shape):
+    monkeypatch.setitem(SHAPES, "alone", SHAPES[shape][1:])
+    world = on_disk(shape="alone", slots=0, layerwise="never", splits_at_random=True)
+    world.disk.fault = SLOW
+    assert world.serve(DOCUMENT) == {"disk": STORED}
+
+
+def test_a_helper_that_finds_no_blocks_holds_up_nobody(splitting, monkeypatch):
+    world = splitting()
+    monkeypatch.setattr(Splitter, "_spare_blocks", lambda *_: 1000)
+    pool = world.engine.pool
+    world.engine.taken_blocks = pool.get_new_blocks(pool.get_num_free_blocks() - 25)
+    hit = world.ask(DOCUMENT)
+    world.step_until(lambda: len(world.engine.scheduler.requests) > 1)
+    assert world.engine.wait_for(world.ask(prompt(10, 5))) < SLOW.delay_s / 2
+    world.engine.wait_for(hit)
+
+
+def test_a_helper_goes_after_requests_that_were_admitted_later(splitting):
+    world = splitting()
+    scheduler = world.engine.scheduler
+    world.ask(DOCUMENT)
+    world.step_until(lambda: scheduler.running)
+    later = world.ask(prompt(10, 5), 30)
+    world.step_until(lambda: later.num_computed_tokens > 10)
+    assert [request is later for request in scheduler.running] == [True, False]
 
 
 def test_the_setting_turns_helpers_off(splitting):

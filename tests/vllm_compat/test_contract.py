@@ -165,6 +165,16 @@ def test_a_request_s_chunk_can_be_clipped_and_its_lookup_left_out_of_the_hit_rat
     )
 
 
+def test_running_requests_get_tokens_in_order_and_an_abort_returns_its_requests(scheduler):
+    first, second = add(scheduler), add(scheduler, "b")
+    finish(scheduler, scheduler.schedule())
+    scheduler.running.reverse()
+    assert list(scheduler.schedule().num_scheduled_tokens) == ["b", "a"]
+    call_after(scheduler, "finish_requests", lambda aborted: aborted[1:])
+    assert scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED) == [second]
+    assert first.is_finished()
+
+
 def test_a_loading_request_runs_on_the_blocks_that_its_table_has_when_its_load_ends(scheduler):
     computed = add(scheduler)
     scheduler.schedule()
