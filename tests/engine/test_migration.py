@@ -15,6 +15,10 @@ from tests.engine.extended import EXTENSIONS
 from tests.engine.rows import PROMPT, BriefServer, Row, ask, assert_restores, compute, store
 
 FIRST_RELEASE = Path(__file__).parent.parent / "fixtures/strata_vllm-0.1.0.zip"
+# That release needs a call that some builds of Python lack.
+WITH_MEMFD = """import ctypes, os
+os.memfd_create = lambda name, flags=1: ctypes.CDLL(None).memfd_create(name.encode(), flags)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +26,7 @@ def first_release(tmp_path_factory):
     """Gives a row's twin whose servers run the first release."""
     package = tmp_path_factory.mktemp("first_release")
     shutil.unpack_archive(FIRST_RELEASE, package)
+    (package / "sitecustomize.py").write_text(WITH_MEMFD)
     return lambda row: replace(row, env=row.env | {"PYTHONPATH": str(package)})
 
 
