@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import msgspec
@@ -98,8 +99,13 @@ def serving(model, settings, *args):
         config = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint}
         args = ["--block-size", BLOCK, "--kv-events-config", config, *args]
         # Without a seed, xxhash gives other block hashes at each start.
-        with Server(model, strata(**settings), args, {"PYTHONHASHSEED": "0"}) as server:
-            socket.poll(100)  # the subscription travels only while the socket is in use
+        server = Server(model, strata(**settings), args, {"PYTHONHASHSEED": "0"})
+        with contextlib.ExitStack() as running, ThreadPoolExecutor(1) as pool:
+            # The disk is announced at the start, and a subscription travels only during a poll.
+            started = pool.submit(running.enter_context, server)
+            while not wait([started], 0.01).done:
+                socket.poll(0)
+            started.result()
             yield server, Subscriber(socket)
 
 
