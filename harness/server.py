@@ -25,6 +25,7 @@ _MODEL_NAME = "model"
 _POLL_S = 0.1
 _STOP_TIMEOUT_S = 30
 _REQUEST_TIMEOUT_S = 600
+_DAY_S = 86400
 # By default vLLM takes the whole GPU, and tests run several servers at once.
 _SHARE_OF_A_GPU = ["--kv-cache-memory-bytes", str(256 << 20), "--gpu-memory-utilization", "0.01"]
 
@@ -249,6 +250,9 @@ def environment() -> dict[str, str]:
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     # A test process sets this for its own kernels; the CPU engine sets it for itself.
     env.pop("TRITON_INTERPRET", None)
+    # The hub's HTTP client overflows on a timeout of more than 24 days.
+    if int(env.get("HF_HUB_ETAG_TIMEOUT", 0)) > _DAY_S:
+        env["HF_HUB_ETAG_TIMEOUT"] = str(_DAY_S)
     env |= {
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
