@@ -61,6 +61,18 @@ def test_the_cost_of_a_position_is_learned_from_noisy_steps(doubling_tokens, see
         assert costs.recompute_seconds(*span) == pytest.approx(seconds(*span), rel=0.15)
 
 
+def test_a_prefill_s_cost_follows_a_change():
+    costs, size = CostModel(), StepSize.of([(0, 1000)])
+    for seconds in [0.1] * 50 + [0.2] * 301:
+        costs.add_step(StepTime(size, seconds))
+    assert costs.recompute_seconds(0, 1000) == pytest.approx(0.2, rel=0.01)
+
+
+def test_an_untimed_prefill_costs_the_same_at_any_position():
+    costs = CostModel()
+    assert costs.recompute_seconds(100_000, 200_000) == costs.recompute_seconds(0, 100_000)
+
+
 def test_later_tokens_count_as_dearer_before_any_has_been_timed():
     costs = CostModel()
     costs.add_step(StepTime(StepSize.of([(0, 512)]), 0.01))

@@ -82,6 +82,8 @@ def test_a_load_is_layerwise_if_the_request_s_own_prefill_hides_it(text, local, 
 def test_only_one_step_of_a_long_prefill_hides_a_load():
     engine = busy_engine(step_tokens=3 * BLOCK)
     assert not engine.ask(engine.add("abcduvwxyz")).layerwise
+    engine.start("mn")
+    assert not engine.ask(engine.add("abcduvwxyz")).layerwise
 
 
 @pytest.mark.parametrize(("local", "layerwise"), [(0, True), (1, False)])

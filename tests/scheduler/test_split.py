@@ -264,3 +264,144 @@ def test_a_helper_stops_for_good(event):
         engine.planner.mark_weights_stale()
     assert engine.planner.plan_helper(paused=event == "pause") is None
     assert engine.planner.plan_helper() is None
+
+
+def test_the_blocks_of_several_chunks_follow_each_other():
+    request, load = start(engine := timed(30))
+    blocks = head(engine)
+    assert blocks > 6
+    engine.end(load)
+    assert [place[2] for place in engine.gpu.replaced[request.id, 0, 0]] == [*range(blocks)]
+
+
+def test_the_helper_leaves_the_drive_what_it_reads_in_a_few_steps():
+    start(engine := timed())
+    assert head(engine) == 18
+
+
+@pytest.mark.parametrize("prefill", [None, 100])
+def test_an_untimed_disk_is_read_by_extents_with_no_helper(prefill):
+    _, load = start(engine := timed(None, prefill))
+    assert ({len(read.targets) for read in load.reads}, head(engine)) == ({4}, 0)
+
+
+def test_nothing_is_tried_before_any_step_has_been_timed():
+    engine = Engine(layerwise="never").with_files(DOCUMENT)
+    engine.measure(disk=30)
+    start(engine)
+    assert engine.planner.plan_helper() is None
+
+
+def test_the_first_step_has_no_helper():
+    assert Engine().planner.plan_helper() is None
+
+
+def test_a_trial_is_not_begun_for_a_short_read():
+    start(engine := timed(100, prefill=None))
+    assert engine.planner.plan_helper() is None
+
+
+def test_a_piece_has_a_sixteenth_of_a_large_step():
+    _, load = start(timed(30, step_tokens=32 * BLOCK))
+    assert {len(read.targets) for read in load.reads} == {2}
+
+
+def test_a_layerwise_load_is_not_cut():
+    _, load = start(timed(layerwise="always"))
+    assert [len(read.targets) for read in load.reads] == [4] * 6
+
+
+def test_a_cancelled_load_s_helper_goes_to_the_next():
+    engine = timed(30, 100, OTHER)
+    _, load = start(engine)
+    start(engine, OTHER)
+    assert engine.planner.plan_helper().load.job is load
+    engine.finish(engine.planner.splitter.helper.load.request)
+    assert engine.planner.plan_helper().load.job is not load
+
+
+def test_a_load_that_has_ended_is_no_reader():
+    decoding(engine := timed(100, 100, OTHER), 1)
+    engine.end(start(engine, OTHER)[1])
+    start(engine)
+    assert chunk(engine) == 2
+
+
+def test_a_helper_that_has_moved_on_does_not_come_back():
+    engine = timed(100, 100, OTHER)
+    loads = [start(engine, text)[1] for text in (DOCUMENT, OTHER)]
+    while engine.planner.plan_helper().load.job is loads[0]:
+        chunk(engine)
+    engine.end(loads[1])
+    for _ in range(5):
+        engine.measure(disk=10)
+    assert engine.planner.plan_helper() is None
+
+
+def test_requests_that_wait_for_room_to_load_count_as_readers():
+    others = [letter * 24 for letter in "mn"]
+    decoding(engine := timed(100, 100, *others, gpu_blocks=60, placement="flat", dram=0), 2)
+    engine.gpu.free_blocks = 1000
+    start(engine)
+    for text in others:
+        engine.admit(engine.add(text, may_split=True))
+    engine.step()
+    assert chunk(engine) == 6
+
+
+def test_the_drive_s_queue_turns_no_hit_away_where_there_are_helpers():
+    start(engine := timed(150, 100, OTHER))
+    engine.gpu.free_blocks = 0
+    assert (engine.hit(OTHER, may_split=True), engine.hit(OTHER)) == (24, 0)
+
+
+def test_room_is_needed_only_for_what_the_gpu_lacks():
+    engine = timed(30)
+    engine.gpu.free_blocks = 30
+    request = engine.add(DOCUMENT, may_split=True)
+    assert engine.ask(request, local=12).tokens == 12 * BLOCK
+    engine.admit(request, local=12)
+    assert engine.planner.plan_helper().max_tokens == 24 * BLOCK
+
+
+@pytest.mark.parametrize(
+    ("decodes", "prefilled", "helps"), [(0, 29, True), (0, 0, False), (30, 29, False)]
+)
+def test_running_requests_keep_the_blocks_that_they_will_need(decodes, prefilled, helps):
+    decoding(engine := timed(30), decodes)
+    start(engine)
+    engine.compute(engine.start("z" * 30, max_save_tokens=0), prefilled)
+    engine.gpu.free_blocks = 30
+    assert bool(chunk(engine)) == helps
+
+
+def test_a_window_needs_blocks_for_one_step_only():
+    engine = timed(40, groups=sliding_window(2), step_tokens=4 * BLOCK)
+    hits = []
+    for free_blocks in (63, 64):
+        engine.gpu.free_blocks = free_blocks
+        hits.append(engine.hit(DOCUMENT, may_split=True))
+    assert hits == [0, 24]
+
+
+def test_the_base_model_s_helper_takes_no_lora_slot_and_one_other_adapter_stops_another_s():
+    request, _ = start(engine := timed())
+    engine.add("y").lora_id, engine.add("z").lora_id = 1, 2
+    assert engine.planner.plan_helper()
+    request.lora_id = 1
+    assert engine.planner.plan_helper() is None
+
+
+@pytest.mark.parametrize(("disk", "decodes", "blocks"), [(50, 0, 8), (100, 3, 0)])
+def test_beside_a_prefill_a_helper_takes_half_a_step_or_nothing(disk, decodes, blocks):
+    decoding(engine := timed(disk), decodes)
+    start(engine)
+    engine.start("z")
+    assert chunk(engine) == blocks
+
+
+@pytest.mark.parametrize(("decodes", "tokens"), [(20, 1), (100, 0)])
+def test_tokens_ride_along_only_while_their_attention_costs_little(decodes, tokens):
+    decoding(engine := timed(), decodes)
+    start(engine, local=8)
+    assert chunk(engine) == tokens
