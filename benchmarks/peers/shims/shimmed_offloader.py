@@ -1,6 +1,7 @@
 """vLLM's OffloadingConnector with the copy engine that it lacks on a CPU. Unchanged on a GPU."""
 
 import ctypes
+import os
 from typing import Any
 
 import torch
@@ -9,7 +10,12 @@ from vllm.v1.kv_offload.cpu.engines.torch import TorchCopyEngine, TorchEngineCon
 from vllm.v1.kv_offload.cpu.platforms.base import RuntimeCapabilities
 from vllm.v1.kv_offload.cpu.platforms.factory import UnsupportedRuntime
 
+from strata_vllm.storage.dram import anonymous_file
+
 __all__ = ["OffloadingConnector"]
+
+# The offloader needs this call, which the Pythons that uv installs lack.
+os.memfd_create = getattr(os, "memfd_create", anonymous_file)
 
 
 def _copy(sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor, **_: Any) -> None:
