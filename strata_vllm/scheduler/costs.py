@@ -12,7 +12,7 @@ _ASSUMED_LINK_BYTES_PER_S = 25e9
 _ASSUMED_TOKENS_PER_S = 5000
 _ASSUMED_LEAST_PREFILL_S = 2.0
 # Smaller steps show the fixed cost of a step, larger ones the cost of a token.
-_LARGE_STEP_TOKENS = 256
+LARGE_STEP_TOKENS = 256
 # Until steps at several positions have been timed, attention is taken to double a token's cost at
 # this position, as it does for an 8B model.
 _ASSUMED_DOUBLING_TOKENS = 32768
@@ -83,6 +83,7 @@ class CostModel:
         self._link = Rate(memory=1 << 30, least=16 << 20)
         self._disk = Rate(memory=1 << 30, least=16 << 20)
         self._prefill = PrefillCost()
+        self.timed_prefills = 0
         self._small_steps = Rate(memory=4, least=1)
         self._disk_read_at = 0.0
 
@@ -96,20 +97,17 @@ class CostModel:
             self._disk_read_at = now
 
     def add_step(self, step: StepTime) -> None:
-        if step.size.tokens >= _LARGE_STEP_TOKENS:
+        if step.size.tokens >= LARGE_STEP_TOKENS:
             self._prefill.add(step)
+            self.timed_prefills += 1
         else:
             self._small_steps.add(1, step.seconds)
 
     # The GPU
 
-    @property
-    def knows_prefill(self) -> bool:
-        return self._prefill.token_s > 0
-
     def recompute_seconds(self, start: int, stop: int) -> float:
         """For a prompt's tokens from `start` to `stop`."""
-        if not self.knows_prefill:
+        if not self.timed_prefills:
             return max(_ASSUMED_LEAST_PREFILL_S, (stop - start) / _ASSUMED_TOKENS_PER_S)
         return self._prefill.seconds(StepSize.of([(start, max(start, stop))]))
 
@@ -127,8 +125,8 @@ class CostModel:
 
     def tokens_in_decode_step(self) -> int:
         """How many tokens the GPU computes in the time that the smallest step takes anyway."""
-        if not (self.knows_prefill and (seconds := self.decode_step_seconds())):
-            return _LARGE_STEP_TOKENS
+        if not (self.timed_prefills and (seconds := self.decode_step_seconds())):
+            return LARGE_STEP_TOKENS
         return int(seconds / self._prefill.token_s)
 
     def step_seconds(self, size: StepSize) -> float:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from strata_vllm.cache.engine import EngineConfig
 from strata_vllm.protocol import BASE_MODEL
-from strata_vllm.scheduler.costs import CostModel
+from strata_vllm.scheduler.costs import LARGE_STEP_TOKENS, CostModel
 from strata_vllm.scheduler.gpu_pool import GpuPool
 from strata_vllm.scheduler.loads import Loads, PendingLoad
 from strata_vllm.scheduler.request import DECODING, PREFILLING, WAITING, Request, RequestTable
@@ -21,6 +21,8 @@ from strata_vllm.scheduler.request import DECODING, PREFILLING, WAITING, Request
 _LONGEST_STEP = 3
 # A prefill of unknown speed is tried only beside a read that lasts for this many decode steps.
 _TRIAL_STEPS = 16
+# A server's first prefills may include a compilation, so trials go on until this many are timed.
+_TRIAL_PREFILLS = 4
 # The next request to be admitted is looked for among this many, so that a long queue costs nothing.
 _QUEUE_WINDOW = 16
 
@@ -155,8 +157,12 @@ class Splitter:
 
     def _plan_chunk(self, helper: Helper, readers: int) -> bool:
         """Sets what the helper computes in the next step. False if that is nothing."""
-        if not self._costs.knows_prefill:
-            return self._plan_trial(helper)
+        timed = self._costs.timed_prefills
+        if timed and self._plan_by_costs(helper, readers):
+            return True
+        return timed < _TRIAL_PREFILLS and self._plan_trial(helper)
+
+    def _plan_by_costs(self, helper: Helper, readers: int) -> bool:
         queued_s = self._costs.backlog_seconds(self._requests[PREFILLING])
         head = self._longest_head(helper, queued_s)
         helper.goal_tokens = head.tokens
@@ -169,13 +175,13 @@ class Splitter:
         return helper.chunk_tokens > 0
 
     def _plan_trial(self, helper: Helper) -> bool:
-        """A server that has only had hits has timed no prefill. One small chunk gives it one."""
+        """A server that has only had hits has timed few prefills. One small chunk gives it another."""
         costs, load = self._costs, helper.load
         read_s = costs.disk_seconds(load.unread_bytes) or 0
-        if 0 < _TRIAL_STEPS * costs.decode_step_seconds() < read_s:
-            helper.chunk_tokens = self._aligned(2 * costs.tokens_in_decode_step())
-            goal = load.offer.local_tokens + helper.chunk_tokens
-            helper.goal_tokens = min(goal, helper.max_tokens)
+        if not 0 < _TRIAL_STEPS * costs.decode_step_seconds() < read_s:
+            return False
+        helper.chunk_tokens = self._aligned(2 * LARGE_STEP_TOKENS)
+        helper.goal_tokens = min(load.offer.local_tokens + helper.chunk_tokens, helper.max_tokens)
         return helper.goal_tokens > helper.computed_tokens
 
     def _longest_head(self, helper: Helper, queued_s: float) -> _Head:

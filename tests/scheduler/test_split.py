@@ -14,6 +14,8 @@ def timed(disk=100, prefill=100, *texts, **options):
     options = {"layerwise": "never", "step_tokens": 16 * BLOCK} | options
     engine = Engine(**options).with_files(DOCUMENT, *texts)
     engine.measure(link=1e6, disk=disk, prefill=prefill)
+    for _ in range(3):
+        engine.measure(prefill=prefill)
     engine.report(steps=[StepTime(StepSize(1), 2.1 / (prefill or 100))])
     return engine
 
@@ -290,6 +292,14 @@ def test_nothing_is_tried_before_any_step_has_been_timed():
     engine.measure(disk=30)
     start(engine)
     assert engine.planner.plan_helper() is None
+
+
+def test_a_first_prefill_that_was_held_up_does_not_end_splits():
+    start(engine := timed(30, prefill=None))
+    engine.measure(prefill=1)
+    assert head(engine) == 4
+    engine.measure(prefill=100)
+    assert first_goal(engine) >= 18
 
 
 def test_the_first_step_has_no_helper():
