@@ -175,7 +175,7 @@ class Splitter:
         return helper.chunk_tokens > 0
 
     def _plan_trial(self, helper: Helper) -> bool:
-        """A server that has only had hits has timed few prefills. One small chunk gives it another."""
+        """A server that has only had hits has timed few prefills. A small chunk gives it one."""
         costs, load = self._costs, helper.load
         read_s = costs.disk_seconds(load.unread_bytes) or 0
         if not 0 < _TRIAL_STEPS * costs.decode_step_seconds() < read_s:
