@@ -30,10 +30,11 @@ lint: $(READY)
 test: lint test-cuda
 	$(BIN)/pytest -m "not slow" --durations=10
 
-# All that starts no server and needs no CUDA.
+# What starts no server and needs no CUDA, less the longest simulations.
 test-quick: lint
 	$(BIN)/pytest -m "not slow" $(addprefix --ignore=tests/,engine cpu_engine benchmarks deploy) \
-		--ignore=tests/cli/test_warm.py -k "not readme"
+		--ignore=tests/cli/test_warm.py --ignore=tests/simulator/test_placement.py \
+		-k "not readme and not several_engines"
 
 # On the GPU if there is one. Tests that need the stand-in's controls run on it in any case.
 test-cuda: $(READY)
