@@ -12,7 +12,7 @@ _MFD_CLOEXEC = 1
 
 
 def anonymous_file(name: str) -> int:
-    """A descriptor for memory with no path. The Pythons that uv installs lack `os.memfd_create`."""
+    """A descriptor for memory with no path. Some builds of Python lack `os.memfd_create`."""
     if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd

@@ -14,7 +14,7 @@ from strata_vllm.storage.dram import anonymous_file
 
 __all__ = ["OffloadingConnector"]
 
-# The offloader needs this call, which the Pythons that uv installs lack.
+# The offloader needs this call, which some builds of Python lack.
 os.memfd_create = getattr(os, "memfd_create", anonymous_file)
 
 
